@@ -1,0 +1,48 @@
+"""Quillax: pretrain GPT-style language models in JAX, and generate text from them.
+
+Names are imported on first use, so that `import quillax` does not import JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from quillax.config import (
+        Config,
+        DataConfig,
+        MeshConfig,
+        ModelConfig,
+        OptimizerConfig,
+        TrainConfig,
+    )
+    from quillax.data.preparation import prepare
+    from quillax.data.tokenizer import Tokenizer, load_tokenizer
+    from quillax.errors import DivergedError, InputError, QuillaxError, Stopped
+    from quillax.generate.options import Completion
+    from quillax.language_model import LanguageModel, load
+    from quillax.saved.run_folder import TrainResult
+    from quillax.train.trainer import Trainer
+
+__version__ = "0.1.0.dev0"
+
+_NAMES = {
+    "config": "Config DataConfig MeshConfig ModelConfig OptimizerConfig TrainConfig",
+    "data.preparation": "prepare",
+    "data.tokenizer": "Tokenizer load_tokenizer",
+    "errors": "DivergedError InputError QuillaxError Stopped",
+    "generate.options": "Completion",
+    "language_model": "LanguageModel load",
+    "saved.run_folder": "TrainResult",
+    "train.trainer": "Trainer",
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'quillax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"quillax.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*_MODULES, "__version__"]

@@ -1,0 +1,3 @@
+from quillax.cli import run
+
+run()

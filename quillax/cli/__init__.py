@@ -1,0 +1,57 @@
+"""The `quillax` command. Each verb's module adds its flags and calls the library."""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import NoReturn
+
+from quillax import __version__
+from quillax.cli import evaluate, generate, train
+from quillax.cli.flags import Parser
+from quillax.errors import QuillaxError, Stopped
+
+VERBS = {"train": train, "generate": generate, "eval": evaluate}
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="quillax", description="Pretrain language models and generate text.")
+    parser.add_argument("--version", action="version", version=f"quillax {__version__}")
+    verbs = parser.add_subparsers(required=True, metavar="VERB")
+    for name, module in VERBS.items():
+        module.add_flags(verbs.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    try:
+        flags = make_parser().parse_args(arguments)
+        flags.action(flags)
+        sys.stdout.flush()
+    except QuillaxError as error:
+        print(f"quillax: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt as stop:
+        return stop.exit_status if isinstance(stop, Stopped) else 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+def run() -> NoReturn:
+    """`main`, as a process of its own."""
+    signal.signal(signal.SIGTERM, _stop)
+    # Importing and tracing make millions of objects, nearly all of them kept.
+    gc.set_threshold(200_000)
+    sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    status = main()
+    sys.stderr.flush()
+    # Everything is written, and an unfinished compilation would hold up a normal exit.
+    os._exit(status)
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    raise Stopped(number)

@@ -1,0 +1,24 @@
+"""Measure a model's loss, perplexity and bits per byte on text."""
+
+import argparse
+
+import quillax
+from quillax.cli.flags import Flags, add_action, add_model, add_settings, given, print_result
+from quillax.config import DataConfig
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--context", metavar="N", type=int, help="By default, the model's.")
+    parser.add_argument(
+        "--stride", metavar="N", type=int, help="Tokens between windows. By default, the context."
+    )
+    add_action(parser, _evaluate)
+    add_settings(parser, DataConfig, only={"paths", "text_key", "encoding"})
+
+
+def _evaluate(flags: Flags) -> None:
+    reading = given(flags, DataConfig)
+    model = quillax.load(flags.model, flags.precision)
+    score = model.evaluate(reading.pop("paths", ()), flags.context, flags.stride, **reading)
+    print_result(flags, score)

@@ -1,0 +1,124 @@
+"""Flags from the settings' dataclasses, and what every verb has in common."""
+
+import argparse
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NoReturn
+
+import msgspec
+
+from quillax.config import SECTIONS
+from quillax.errors import InputError, suggest
+from quillax.settings import Setting, settings_of
+
+Flags = argparse.Namespace
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes `-` or `_` in a flag's name, and reports a mistake in one line."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = sys.argv[1:] if args is None else args
+        return super().parse_known_args(
+            self._respelt(words) if self.get_default("action") else words, namespace
+        )
+
+    def _respelt(self, words: Sequence[str]) -> list[str]:
+        known, result, rest = self._option_string_actions, [], iter(words)
+        for word in rest:
+            name, equals, value = word.partition("=")
+            if word == "--" or not word.startswith("--"):
+                result += [word, *rest] if word == "--" else [word]
+                continue
+            if (name := name.replace("_", "-")) not in known:
+                nearest = suggest(name, known, otherwise=f"See `{self.prog} --help`.")
+                raise InputError(f"Unknown option {name}. {nearest}")
+            # Joined to its flag, a value may start with a dash, as prompts do.
+            if (
+                not equals
+                and known[name].nargs is None
+                and (following := next(rest, None)) is not None
+            ):
+                equals, value = "=", following
+            result.append(name + equals + value)
+        return result
+
+
+def add_action(parser: argparse.ArgumentParser, action: Callable[[Flags], None]) -> None:
+    parser.add_argument("--json", action="store_true", help="Print JSON, and nothing else.")
+    parser.set_defaults(action=action)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="A run folder.")
+    parser.add_argument(
+        "--precision",
+        metavar="float32|bfloat16",
+        help="Type of matrix products. By default bfloat16 where the hardware has it.",
+    )
+
+
+def add_settings(
+    parser: argparse.ArgumentParser, section: Any, only: Collection[str] | None = None
+) -> None:
+    """A flag for each setting. Values stay text here: the dataclass checks them."""
+    group = parser.add_argument_group(section.PREFIX.rstrip(".") or None, section.__doc__)
+    for setting in settings_of(section):
+        if only is None or setting.name in only:
+            flag = f"--{section.PREFIX}{setting.key}"
+            group.add_argument(
+                *(["--data", flag] if flag == "--data.paths" else [flag]),
+                dest=section.PREFIX + setting.name,
+                default=argparse.SUPPRESS,
+                help=setting.description.replace("%", "%%"),
+                **_shape(setting, is_switch=not section.PREFIX),
+            )
+
+
+def _shape(setting: Setting, *, is_switch: bool) -> dict[str, Any]:
+    if setting.kind is bool and is_switch:
+        return {"action": "store_true"}
+    if setting.kind is bool:
+        return {"nargs": "?", "const": True, "metavar": "true|false"}
+    if setting.is_list:
+        return {"nargs": "+", "action": "extend", "metavar": setting.name[:-1].upper()}
+    return {"metavar": "|".join(setting.choices) or "VALUE"}
+
+
+def given(flags: Flags, section: Any) -> dict[str, Any]:
+    """The section's settings that were typed."""
+    names = (setting.name for setting in settings_of(section))
+    return {name: getattr(flags, key) for name in names if (key := section.PREFIX + name) in flags}
+
+
+def given_sections(flags: Flags) -> dict[str, dict[str, Any]]:
+    return {name: given(flags, section) for name, section in SECTIONS.items()}
+
+
+def print_json(result: Any) -> None:
+    print(msgspec.json.encode(result).decode(), flush=True)
+
+
+def print_result(flags: Flags, result: Any) -> None:
+    """As JSON, or as a line for each field."""
+    if flags.json:
+        print_json(result)
+        return
+    fields = {key: value for key, value in msgspec.to_builtins(result).items() if value is not None}
+    width = max(map(len, fields))
+    for key, value in fields.items():
+        print(f"{key:{width}}  {_readable(value)}")
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= value < 1e12 else f"{value:.5g}"
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_readable(each)}" for key, each in value.items())
+    return f"{value:,}" if isinstance(value, int) else str(value)

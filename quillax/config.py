@@ -1,0 +1,252 @@
+"""Every setting of a training run. Flags, TOML keys, help and checks all come from here."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from quillax.errors import InputError, suggest
+from quillax.files import PathLike
+from quillax.presets import DEFAULT_PRESET, read_preset, read_settings_file
+from quillax.settings import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    ProperFraction,
+    Seed,
+    Settings,
+    setting,
+)
+
+Precision = Literal["float32", "bfloat16"]
+BUDGETS = ("steps", "tokens", "epochs", "flops")
+
+
+@dataclass(frozen=True)
+class ModelConfig(Settings):
+    """The decoder's shape. The defaults are the Qwen3 architecture."""
+
+    PREFIX = "model."
+
+    layers: Count = setting(4, "Transformer blocks.")
+    width: Count = setting(256, "Size of the residual stream.")
+    heads: Count = setting(4, "Query heads. Each has size width / heads.")
+    kv_heads: Count | None = setting(None, "Key and value heads. By default, one per query head.")
+    context: Count = setting(256, "Longest sequence, in tokens.")
+    mlp: Literal["swiglu", "gelu"] = setting("swiglu", "Kind of MLP.")
+    mlp_ratio: Positive | None = setting(
+        None, "The MLP's hidden size over the width. By default 4, or about 8/3 for SwiGLU."
+    )
+    norm: Literal["rms", "layer"] = setting("rms", "RMSNorm or LayerNorm.")
+    norm_epsilon: Positive = setting(1e-6, "Added to the variance in every norm.")
+    qk_norm: bool = setting(True, "Normalise each head's queries and keys.")
+    bias: bool = setting(False, "Give the blocks' linear layers a bias.")
+    positions: Literal["rope", "learned", "none"] = setting("rope", "How order is told.")
+    rope_base: Positive = setting(10_000.0, "Base of RoPE's wavelengths.")
+    tie_embeddings: bool = setting(False, "Use the embedding matrix as the output head.")
+    vocab_size: Count | None = setting(None, "Token ids in the model. By default, the tokenizer's.")
+    dropout: ProperFraction = setting(0.0, "Dropout on the embeddings and each residual branch.")
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def hidden_width(self) -> int:
+        if self.mlp_ratio:
+            return max(1, round(self.mlp_ratio * self.width))
+        # SwiGLU has three matrices, not two, so 8/3 keeps the count. It rounds up to 64s.
+        return -(-self.width // 24) * 64 if self.mlp == "swiglu" else 4 * self.width
+
+    def validate(self) -> None:
+        if self.width % self.heads:
+            raise InputError(
+                f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})."
+            )
+        if self.heads % self.key_heads:
+            raise InputError(
+                f"model.heads ({self.heads}) must be a multiple of "
+                f"model.kv-heads ({self.kv_heads})."
+            )
+        if self.positions == "rope" and self.head_size % 2:
+            raise InputError(
+                f"RoPE needs an even head size, but model.width ({self.width}) / "
+                f"model.heads ({self.heads}) is {self.head_size}."
+            )
+
+
+@dataclass(frozen=True)
+class DataConfig(Settings):
+    """What to read, and how it becomes tokens."""
+
+    PREFIX = "data."
+
+    paths: tuple[str, ...] = setting((), "Files, folders, globs, URLs or prepared folders.")
+    weights: tuple[Positive, ...] = setting(
+        (), "Each path's share of the training tokens. By default the paths are one corpus."
+    )
+    tokenizer: str | None = setting(
+        None,
+        "bytes, a tiktoken name, a trained tokenizer's file, or a run or prepared folder. "
+        "By default the prepared data's, or else bytes.",
+    )
+    text_key: str = setting("text", "The field of JSON and Parquet records that holds the text.")
+    encoding: str = setting("utf-8", "Encoding of files that have no byte-order mark.")
+    validation: ProperFraction | str | None = setting(
+        None, "A fraction to hold out, or a path. By default 5%, and at most 262,144 tokens."
+    )
+    isolate_documents: bool = setting(False, "Stop attention at document borders in training.")
+
+    def validate(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise InputError(
+                f"data.encoding cannot be {self.encoding!r}. Use a name such as gbk or cp1252."
+            ) from None
+        if self.weights and self.paths and len(self.weights) != len(self.paths):
+            raise InputError(
+                f"data.weights has {len(self.weights)} values for {len(self.paths)} paths. "
+                "Give one for each path, and quote globs so that each stays one path."
+            )
+
+
+@dataclass(frozen=True)
+class TrainConfig(Settings):
+    """How long to train, in what batches, and how often to report and save."""
+
+    PREFIX = "train."
+
+    steps: Count | None = setting(None, "Budget in optimizer steps. Give one budget.")
+    tokens: Count | None = setting(None, "Budget in tokens.")
+    epochs: Positive | None = setting(None, "Budget in passes over the data. With no budget, one.")
+    flops: Positive | None = setting(None, "Budget in floating-point operations.")
+    batch_size: Count = setting(32, "Sequences a step, over all devices.")
+    micro_batch_size: Count | None = setting(
+        None, "Sequences a device holds at once. By default, as many as fit."
+    )
+    seed: Seed = setting(0, "Decides the initial weights, the data order and dropout.")
+    precision: Precision | None = setting(
+        None, "Type of matrix products. By default bfloat16 where the hardware has it."
+    )
+    log_every: Count = setting(10, "Steps between rows of metrics.jsonl.")
+    eval_every: Count = setting(1000, "Steps between validations. The last step always has one.")
+    save_every: Count = setting(1000, "Steps between checkpoints. The last step always has one.")
+    keep: Count = setting(3, "How many of the newest checkpoints to keep.")
+
+    def validate(self) -> None:
+        given = [f"train.{name}" for name in BUDGETS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise InputError(f"Give one budget, not {' and '.join(given)}.")
+
+
+@dataclass(frozen=True)
+class OptimizerConfig(Settings):
+    """The update rule and its schedule."""
+
+    PREFIX = "optimizer."
+
+    name: Literal["muon", "adamw"] = setting("muon", "The rule for hidden matrices.")
+    learning_rate: Positive | None = setting(
+        None,
+        "Peak rate of hidden matrices at width 256; other groups scale with it. "
+        "By default 0.02 for Muon and 0.003 for AdamW.",
+    )
+    width_scaled: bool = setting(
+        True, "Scale AdamW's rates by group and width. Off, all are equal."
+    )
+    weight_decay: NonNegative = setting(0.0, "Matrices shrink by this times the rate each step.")
+    momentum: ProperFraction = setting(0.9, "Muon's momentum and Adam's first beta.")
+    beta2: ProperFraction = setting(0.95, "Adam's second beta.")
+    clip: NonNegative = setting(1.0, "Largest gradient norm. 0 turns clipping off.")
+    schedule: Literal["wsd", "cosine"] = setting("wsd", "Warmup-stable-decay, or cosine.")
+    warmup: Fraction = setting(0.01, "Share of the steps in which the rate rises.")
+    decay: Fraction = setting(0.6, "Share of the steps in which wsd's rate falls.")
+    final_rate: Fraction = setting(0.0, "Where the schedule ends, as a share of the peak.")
+
+    @property
+    def peak_rate(self) -> float:
+        return self.learning_rate or {"muon": 0.02, "adamw": 0.003}[self.name]
+
+
+@dataclass(frozen=True)
+class MeshConfig(Settings):
+    """How devices share the work."""
+
+    PREFIX = "mesh."
+
+    data: Count | None = setting(None, "Copies of the model. By default, all devices left over.")
+    fsdp: Count = setting(1, "Devices that split the batch, the weights and the optimizer state.")
+    context: Count = setting(1, "Devices that split each sequence.")
+    tensor: Count = setting(1, "Devices that split the heads, the MLP and the vocabulary.")
+
+
+@dataclass(frozen=True)
+class Config:
+    """All settings of a run."""
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    mesh: MeshConfig = field(default_factory=MeshConfig)
+
+    @classmethod
+    def from_preset(cls, name: str = DEFAULT_PRESET, **sections: Mapping[str, Any]) -> "Config":
+        """A preset with changes, as in `from_preset("small", train={"steps": 100})`."""
+        return cls().updated(read_preset(name), sections)
+
+    @classmethod
+    def from_toml(
+        cls, path: PathLike, preset: str = DEFAULT_PRESET, **sections: Mapping[str, Any]
+    ) -> "Config":
+        """A preset, overridden by a TOML file, overridden by `sections`."""
+        return cls().updated(read_preset(preset), read_settings_file(path), sections)
+
+    def updated(self, *layers: Mapping[str, Any]) -> "Config":
+        """A copy with each `{section: {key: value}}` applied in turn, and checked at the end.
+
+        A new budget replaces the old one. A rate that was given together with an optimizer's
+        name does not carry over to another optimizer.
+        """
+        merged = self.to_dict()
+        rate_is_for: str | None = self.optimizer.name
+        for layer in layers:
+            for section, table in layer.items():
+                if section not in SECTIONS:
+                    raise InputError(f"Unknown section {section}. {suggest(section, SECTIONS)}")
+                if not isinstance(table, Mapping):
+                    raise InputError(f"{section} must be a table of settings: [{section}].")
+                changes = {key.replace("-", "_"): value for key, value in table.items()}
+                if any(changes.get(budget) is not None for budget in BUDGETS):
+                    changes = dict.fromkeys(BUDGETS & merged[section].keys()) | changes
+                if "learning_rate" in changes:
+                    rate_is_for = changes.get("name")
+                merged[section] |= changes
+        if rate_is_for not in (None, merged["optimizer"]["name"]):
+            merged["optimizer"]["learning_rate"] = None
+        return Config(**{name: SECTIONS[name].from_keys(merged[name]) for name in SECTIONS})
+
+    def resolved(self) -> "Config":
+        """With derived values written out, so that a run outlives a change of defaults."""
+        model = self.model
+        return self.updated(
+            {
+                "model": {
+                    "kv_heads": model.key_heads,
+                    "mlp_ratio": model.hidden_width / model.width,
+                },
+                "optimizer": {"learning_rate": self.optimizer.peak_rate},
+            }
+        )
+
+    def to_dict(self) -> dict[str, dict[str, Any]]:
+        return dataclasses.asdict(self)
+
+
+SECTIONS: dict[str, Any] = {section.name: section.type for section in dataclasses.fields(Config)}

@@ -1,0 +1,76 @@
+"""Notes and progress, on stderr: a bar on a terminal, plain lines otherwise."""
+
+import contextlib
+import datetime
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+SECONDS_BETWEEN_LINES = 2.0
+
+
+class _Stderr(logging.Handler):
+    # Looks the stream up on each use, because a progress bar swaps it.
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):  # A closed pipe must not end a run.
+            print(record.getMessage(), file=sys.stderr, flush=True)
+
+
+log = logging.getLogger("quillax")
+log.addHandler(_Stderr())
+log.setLevel(logging.INFO)
+log.propagate = False
+
+
+class Report(Protocol):
+    def __call__(self, done: int, detail: str = "") -> None: ...
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int) -> Iterator[Report]:
+    """Yield a function that takes the amount done so far and a few words on it."""
+    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        yield from _bar(label, total)
+    else:
+        yield _Lines(label, total)
+
+
+def _bar(label: str, total: int) -> Iterator[Report]:
+    import rich.console
+    import rich.progress as columns
+
+    with columns.Progress(
+        label,
+        columns.BarColumn(),
+        columns.TaskProgressColumn(),
+        columns.TextColumn("{task.description}", markup=False),
+        columns.TimeRemainingColumn(),
+        console=rich.console.Console(stderr=True),
+        redirect_stdout=False,
+        refresh_per_second=4,
+        transient=True,
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda done, detail="": bar.update(task, completed=done, description=detail)
+
+
+class _Lines:
+    def __init__(self, label: str, total: int) -> None:
+        self.label, self.total = label, total
+        self.first: tuple[float, int] | None = None
+        self.printed = time.monotonic()
+
+    def __call__(self, done: int, detail: str = "") -> None:
+        now = time.monotonic()
+        started, done_at_start = self.first = self.first or (now, done)
+        # Lines thin out as the work goes on, so a week's log stays readable.
+        pause = min(60, max(SECONDS_BETWEEN_LINES, (now - started) / 20))
+        if now - self.printed < pause or done == done_at_start:
+            return
+        self.printed = now
+        seconds = (self.total - done) * (now - started) / (done - done_at_start)
+        left = datetime.timedelta(seconds=round(seconds))
+        parts = [f"{self.label} {done / self.total:4.0%}", detail, f"{left} left"]
+        log.info("  ".join(filter(None, parts)))

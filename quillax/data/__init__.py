@@ -1,0 +1,4 @@
+"""From text to batches: sources > documents > tokenizer > store > corpus > batches.
+
+Nothing here imports JAX.
+"""

@@ -1,0 +1,85 @@
+"""Training batches. Each is a pure function of the data, the seed and the step."""
+
+import functools
+
+import numpy as np
+
+from quillax.batch import Batch, Tokens
+from quillax.config import Config
+from quillax.data.corpus import Corpus
+from quillax.data.shuffle import dealt, permuted, scramble
+from quillax.data.token_files import check_ids
+from quillax.errors import InputError
+
+_EXAMPLES_PLACED_AT_ONCE = 4096
+
+
+class Batches:
+    """Each source is a ring of tokens, cut into windows that are shuffled anew each epoch.
+
+    The last window runs on into the first, so no token is dropped, and the cuts move from epoch
+    to epoch.
+    """
+
+    def __init__(self, corpus: Corpus, config: Config) -> None:
+        self.corpus, self.context = corpus, config.model.context
+        self.size, self.seed = config.train.batch_size, config.train.seed
+        self.isolate = config.data.isolate_documents
+        for source in corpus.sources:
+            if len(source.tokens) <= self.context:
+                raise InputError(
+                    f"{source.name} has {len(source.tokens):,} tokens to train on, and context "
+                    f"{self.context:,} needs at least {self.context + 1:,}. "
+                    "Add text, or lower --model.context."
+                )
+        self.windows = sum(self._windows(len(source.tokens)) for source in corpus.sources)
+        self._steps_at_once = max(1, _EXAMPLES_PLACED_AT_ONCE // self.size)
+        self._places = functools.lru_cache(2)(self._places_for_steps)
+
+    def at(self, step: int, rows: np.ndarray | slice = slice(None)) -> Batch:
+        """The batch of a step, counted from 1; or only some of its rows."""
+        sources, starts = self.places(step)[:, rows]
+        windows = np.empty((len(starts), self.context + 1), np.int32)
+        for number, source in enumerate(self.corpus.sources):
+            if (own := sources == number).any():
+                windows[own] = source.tokens.windows(starts[own], self.context + 1)
+        check_ids(windows, self.corpus.tokenizer, f"Step {step}'s batch")
+        ids = windows[:, :-1]
+        if not self.isolate:
+            return Batch(Tokens(ids), windows[:, 1:])
+        begins, columns = (
+            ids == self.corpus.tokenizer.end_of_text,
+            np.arange(self.context, dtype=np.int32),
+        )
+        positions = columns - np.maximum.accumulate(begins * columns, axis=1)
+        return Batch(Tokens(ids, positions, begins.cumsum(axis=1, dtype=np.int32)), windows[:, 1:])
+
+    def places(self, step: int) -> np.ndarray:
+        """Two rows: each example's source, and where it starts there."""
+        group, offset = divmod(step - 1, self._steps_at_once)
+        return self._places(group)[:, offset * self.size : (offset + 1) * self.size]
+
+    def epochs(self, steps: float) -> list[float]:
+        """How many times each source has been read after some steps."""
+        return [
+            steps * self.size * source.weight / self._windows(len(source.tokens))
+            for source in self.corpus.sources
+        ]
+
+    def _windows(self, tokens: int) -> int:
+        return -(-tokens // self.context)
+
+    def _places_for_steps(self, group: int) -> np.ndarray:
+        count = self._steps_at_once * self.size
+        places, sources = np.empty((2, count), np.int64), self.corpus.sources
+        hands = dealt(group * count + np.arange(count), [source.weight for source in sources])
+        for number, (rows, indices) in enumerate(hands):
+            windows = self._windows(len(sources[number].tokens))
+            epochs, indices = np.divmod(indices, windows)
+            keys = scramble(
+                scramble(scramble(np.array([self.seed])) + number) + epochs.astype(np.uint64)
+            )
+            shifts = np.where(epochs > 0, (keys % self.context).astype(np.int64), 0)
+            places[0, rows] = number
+            places[1, rows] = permuted(indices, windows, keys) * self.context + shifts
+        return places

@@ -1,0 +1,149 @@
+"""From data settings to tokens that are ready to read: sources to train on, and held-out text."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from quillax.config import DataConfig
+from quillax.data import holdout
+from quillax.data.preparation import prepared_in_cache
+from quillax.data.sources import Found, SourceFile, find
+from quillax.data.store import VALIDATION_FOLDER, Store, fingerprint
+from quillax.data.stream import Stream
+from quillax.data.token_files import is_validation, open_token_file
+from quillax.data.tokenizer import Tokenizer, load_tokenizer
+from quillax.errors import InputError
+from quillax.files import shown
+
+
+class Source(NamedTuple):
+    name: str
+    weight: float
+    tokens: Stream
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Weights sum to 1. The fingerprint changes if any training or held-out token does."""
+
+    tokenizer: Tokenizer
+    sources: list[Source]
+    validation: list[Source]
+    fingerprint: str
+
+
+def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
+    """Find, tokenize if need be, and split the data. `tokenizer` overrides the settings'."""
+    groups = [(path,) for path in config.paths] if config.weights else []
+    weights = [weight / sum(config.weights) for weight in config.weights] or [1.0]
+    # Every path is checked before any is tokenized.
+    contents = [_Contents.at(paths) for paths in groups or [config.paths]]
+    given = _Contents.at([config.validation]) if isinstance(config.validation, str) else None
+    tokenizer = tokenizer or _tokenizer_for(config, contents)
+
+    sources, validation, fingerprints = [], [], []
+    for each, weight in zip(contents, weights, strict=True):
+        own = each.own_validation(needed=config.validation is None)
+        kept = own if config.validation is None else config.validation
+        files, mark = each.tokenized(config, tokenizer)
+        fingerprints.append(mark)
+        train, held = Stream([file.tokens for file in files]), None
+        if isinstance(kept, _Contents):
+            held, mark = kept.stream(config, tokenizer)
+            fingerprints.append(mark)
+        elif kept != 0 and not isinstance(kept, str):
+            train, held = holdout.split(files, kept, tokenizer)
+            if not len(held):
+                raise InputError(
+                    f"{each.name} has {len(train):,} tokens, which leaves 0 for validation, and at "
+                    "least 1 is needed. Add text, or raise --data.validation."
+                )
+        sources.append(Source(each.name, weight, train))
+        if held:
+            validation.append(Source(each.name, weight, held))
+    if given:
+        held, mark = given.stream(config, tokenizer)
+        validation.append(Source(given.name, 1.0, held))
+        fingerprints.append(mark)
+    return Corpus(tokenizer, sources, validation, " ".join(fingerprints))
+
+
+def open_tokens(paths: Sequence[str], config: DataConfig, tokenizer: Tokenizer) -> Stream:
+    """All tokens at these paths, with nothing held out."""
+    return _Contents.at(paths).stream(config, tokenizer)[0]
+
+
+def _tokenizer_for(config: DataConfig, contents: list["_Contents"]) -> Tokenizer:
+    if config.tokenizer:
+        return load_tokenizer(config.tokenizer)
+    for store in (store for each in contents for store in each.stores):
+        return store.tokenizer
+    for file in (file for each in contents for file in each.found.token_files):
+        raise InputError(
+            f"{shown(file.location)} does not say which tokenizer made it. "
+            "Name that one, as in --data.tokenizer gpt2."
+        )
+    return load_tokenizer("bytes")
+
+
+@dataclass
+class _Contents:
+    """What the paths of one source hold."""
+
+    name: str
+    found: Found
+    stores: list[Store]
+
+    @classmethod
+    def at(cls, paths: Sequence[str]) -> "_Contents":
+        found = find(paths)
+        name = shown(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
+        return cls(name, found, [Store.open(folder) for folder in found.prepared])
+
+    def own_validation(self, *, needed: bool) -> "_Contents | float | None":
+        """Take out what the data itself sets aside: val.bin, or the choice made at `prepare`."""
+        held: list[SourceFile] = list(filter(is_validation, self.found.token_files))
+        if 0 < len(held) < len(self.found.token_files):
+            rest = [file for file in self.found.token_files if not is_validation(file)]
+            self.found = dataclasses.replace(self.found, token_files=rest)
+            return _Contents(self.name, Found(token_files=held), [])
+        choices = [store.manifest.validation for store in self.stores if needed]
+        if len(set(choices)) > 1:
+            raise InputError(
+                f"The folders in {self.name} were prepared with different data.validation. "
+                "Choose one with --data.validation."
+            )
+        if choices and isinstance(choices[0], str):
+            return _Contents.at([str(store.folder / VALIDATION_FOLDER) for store in self.stores])
+        return choices[0] if choices else None
+
+    def stream(self, config: DataConfig, tokenizer: Tokenizer) -> tuple[Stream, str]:
+        files, mark = self.tokenized(config, tokenizer)
+        return Stream([file.tokens for file in files]), mark
+
+    def tokenized(
+        self, config: DataConfig, tokenizer: Tokenizer
+    ) -> tuple[list[holdout.Indexed], str]:
+        """The token files, and their fingerprint."""
+        for store in self.stores:
+            if store.tokenizer.fingerprint != tokenizer.fingerprint:
+                raise InputError(
+                    f"{store.folder} was prepared with the tokenizer {store.tokenizer}, but the "
+                    f"model's is {tokenizer}. Prepare the data again with the model's."
+                )
+        stores = self.stores
+        if self.found.documents:
+            stores = [*stores, prepared_in_cache(self.found.documents, config, tokenizer)]
+        files, checksums = [], []
+        for store in stores:
+            for part in store.manifest.parts:
+                files.append(
+                    holdout.Indexed(store.tokens(part), store.index(part), part.lowest_hash)
+                )
+                checksums.append((part.tokens, part.checksum))
+        for file in self.found.token_files:
+            tokens, checksum = open_token_file(file, tokenizer)
+            files.append(holdout.Indexed(tokens))
+            checksums.append((tokens.length, checksum))
+        return files, fingerprint(tokenizer, checksums)

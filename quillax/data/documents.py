@@ -1,0 +1,138 @@
+"""The documents in a file of text, JSON or Parquet, as UTF-8, in constant memory."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from quillax.config import DataConfig
+from quillax.data.sources import SourceFile
+from quillax.data.tokenizer import to_utf8
+from quillax.errors import InputError
+from quillax.files import open_stream, reading, shown
+from quillax.text import decode, json_records
+
+Piece = tuple[bytes, bool]
+"""Some text, and whether it starts a document. Pieces can be encoded apart."""
+
+PIECE_CHARACTERS = 2**20
+MAX_PIECE_CHARACTERS = 2**23
+
+# Every split pattern in use ends a word here, so a cut changes no token.
+_WORD_END = re.compile(r"""[^\W_](?=[\s,.;:"\u3001\u3002\uff0c])""")
+_ENCODING_REMEDY = "If it is text, name its encoding, as in --data.encoding gbk."
+
+
+def read_pieces(
+    file: SourceFile, config: DataConfig, advance: Callable[[int], None] = lambda _: None
+) -> Iterator[Piece]:
+    """Every document's pieces. An empty document is one empty piece.
+
+    `advance` is told how many of the file's bytes are read so far.
+    """
+    name = shown(file.location)
+    with reading(name), contextlib.ExitStack() as stack:
+        if file.kind == "parquet":
+            stream = stack.enter_context(open_stream(file.location, seekable=True))
+            texts = _parquet_texts(stream, name, config.text_key, file.size, advance)
+        else:
+            stream = stack.enter_context(open_stream(file.location))
+            chunks = _text_chunks(stream, file, config.encoding, advance)
+            if file.kind != "json":
+                yield from _pieces(_without_crlf(chunks))
+                return
+            texts = _json_texts(chunks, name, config.text_key)
+        for text in texts:
+            if len(text) <= PIECE_CHARACTERS:
+                yield to_utf8(text), True
+            else:
+                starts = range(0, len(text), PIECE_CHARACTERS)
+                yield from _pieces(text[at : at + PIECE_CHARACTERS] for at in starts)
+
+
+def _text_chunks(
+    stream: IO[bytes], file: SourceFile, encoding: str, advance: Callable[[int], None]
+) -> Iterator[str]:
+    content = stream
+    if file.compression:
+        import pyarrow
+
+        content = pyarrow.input_stream(stream, compression=file.compression, buffer_size=2**16)
+    for chunk in decode(content, shown(file.location), encoding, _ENCODING_REMEDY):
+        advance(stream.tell())
+        yield chunk
+
+
+def _without_crlf(chunks: Iterator[str]) -> Iterator[str]:
+    held = ""
+    for chunk in chunks:
+        text = held + chunk
+        held = "\r" * text.endswith("\r")
+        yield text.removesuffix(held).replace("\r\n", "\n")
+    yield held
+
+
+def _pieces(chunks: Iterator[str]) -> Iterator[Piece]:
+    """One long text, cut by content alone, so that the file's encoding cannot move a cut."""
+    text, first = "", True
+    for chunk in chunks:
+        text += chunk
+        while len(text) > PIECE_CHARACTERS:
+            word = _WORD_END.search(text, PIECE_CHARACTERS, MAX_PIECE_CHARACTERS)
+            if word is None and len(text) <= MAX_PIECE_CHARACTERS:
+                break
+            cut = word.end() if word else MAX_PIECE_CHARACTERS
+            yield to_utf8(text[:cut]), first
+            text, first = text[cut:], False
+    yield to_utf8(text), first
+
+
+def _json_texts(chunks: Iterator[str], name: str, key: str) -> Iterator[str]:
+    for line, record in json_records(chunks, name):
+        text = record
+        if isinstance(record, dict):
+            if key not in record:
+                raise _missing_key(f"{name}, line {line}", key, record)
+            text = record[key]
+        if not isinstance(text, str | None):
+            raise InputError(
+                f"{name}, line {line}: expected text in {key!r}, but found {text!r:.60}. "
+                "Name a field of text with --data.text-key."
+            )
+        yield text or ""
+
+
+def _parquet_texts(
+    stream: IO[bytes], name: str, key: str, size: int, advance: Callable[[int], None]
+) -> Iterator[str]:
+    import pyarrow
+    import pyarrow.parquet
+
+    row = 0
+    try:
+        table = pyarrow.parquet.ParquetFile(
+            stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        )
+        if key not in table.schema_arrow.names:
+            raise _missing_key(name, key, table.schema_arrow.names)
+        for batch in table.iter_batches(batch_size=256, columns=[key], use_threads=False):
+            for value in batch[key].to_pylist():
+                if not isinstance(value, str | bytes | None):
+                    raise InputError(
+                        f"{name}: the column {key!r} holds {batch[key].type}, not text. "
+                        "Name another with --data.text-key."
+                    )
+                yield value.decode() if isinstance(value, bytes) else value or ""
+                row += 1
+            advance(size * row // table.metadata.num_rows)
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{name}, row {row + 1}: damaged or truncated Parquet ({cause})") from None
+
+
+def _missing_key(place: str, key: str, keys: Any) -> InputError:
+    found = ", ".join(f"{each!r:.40}" for each in itertools.islice(keys, 30)) or "none"
+    return InputError(
+        f"{place} has no field {key!r}. Fields found: {found}. Choose one with --data.text-key."
+    )

@@ -1,0 +1,128 @@
+"""Splitting tokens into training and validation, by content alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from quillax.data.stream import ArrayFile, Stream
+from quillax.data.tokenizer import Tokenizer
+from quillax.errors import InputError
+
+DEFAULT_FRACTION = 0.05
+DEFAULT_MAX_TOKENS = 2**18
+MAX_DOCUMENTS = 2_000_000
+
+_HASHES = 2**32
+_FEWEST_CANDIDATES = 64
+
+
+class Indexed(NamedTuple):
+    """A token file, with its documents sorted by hash if they are known."""
+
+    tokens: ArrayFile
+    index: ArrayFile | None = None
+    lowest_hash: int = 0
+
+
+def split(
+    files: Sequence[Indexed], fraction: float | None, tokenizer: Tokenizer
+) -> tuple[Stream, Stream]:
+    """The training tokens and the held-out ones."""
+    whole = Stream([file.tokens for file in files])
+    if fraction is None:
+        fraction = min(DEFAULT_FRACTION, DEFAULT_MAX_TOKENS / len(whole))
+    if all(file.index for file in files):
+        held = _documents_or_tails(files, fraction, len(whole), tokenizer)
+    else:
+        held = _tail_of_stream(whole, fraction, tokenizer)
+    # A tail is scored like any document: after its own end-of-text token, which is trained on too.
+    scored = held[:, :3]
+    markers = np.c_[held[:, 0], held[:, 3], held[:, 3] < held[:, 1]]
+    validation = np.stack([markers, scored], axis=1)
+    return Stream(whole.files, _without(whole.files, scored)), Stream(whole.files, validation)
+
+
+def _documents_or_tails(
+    files: Sequence[Indexed], fraction: float, total: int, tokenizer: Tokenizer
+) -> np.ndarray:
+    """Rows of (file, start, length, start of the document), in the corpus's order."""
+    wanted = fraction * total
+    candidates = _lowest_hashes(files, fraction, wanted)
+    hashes, lengths = candidates[:, 0], candidates[:, 3]
+
+    # Copies of a document share a hash, and stay together so that none leaks into training.
+    _, group = np.unique(hashes, return_inverse=True)
+    sizes = np.bincount(group, lengths)
+    sizes[sizes > min(2 * wanted, (wanted + total) / 2)] = 0
+    if sizes.sum() >= wanted / 2:
+        chosen = (sizes > 0) & (np.cumsum(sizes) - sizes / 2 <= wanted)
+        return candidates[chosen[group]][:, [1, 2, 3, 2]]
+
+    share, tails = wanted / lengths.sum(), []
+    for number, start, length in candidates[:, 1:].tolist():
+        cut = start + 1 + int((length - 1) * (1 - share))
+        cut = _clean_cut(files[number].tokens, cut, start + length, tokenizer)
+        if cut < start + length:
+            tails.append((number, cut, start + length - cut, start))
+    return np.array(tails, np.int64).reshape(-1, 4)
+
+
+def _lowest_hashes(files: Sequence[Indexed], fraction: float, wanted: float) -> np.ndarray:
+    """Rows of (hash, file, start, length): enough documents to choose from, and few more."""
+    documents = sum(file.index.length for file in files if file.index)
+    if fraction * documents > MAX_DOCUMENTS:
+        raise InputError(
+            f"data.validation would hold out about {fraction * documents:,.0f} documents, and the "
+            f"limit is {MAX_DOCUMENTS:,}. Use a smaller fraction, or the default."
+        )
+    share = 2 * fraction + _FEWEST_CANDIDATES / documents
+    while True:
+        rows = [
+            _rows_below(number, file.index, share)
+            for number, file in enumerate(files)
+            if file.index and file.lowest_hash < share * _HASHES
+        ]
+        candidates = np.concatenate([np.zeros((0, 4), np.int64), *rows])
+        if share >= 1 or candidates[:, 3].sum() >= 1.5 * wanted:
+            return candidates[np.lexsort((candidates[:, 2], candidates[:, 1]))]
+        share *= 4
+
+
+def _rows_below(number: int, index: ArrayFile, share: float) -> np.ndarray:
+    count = int(2 * share * index.length) + 16
+    while len(rows := index.read(0, count)) < index.length and rows["hash"][-1] < share * _HASHES:
+        count *= 4
+    rows = rows[rows["hash"] < share * _HASHES]
+    return np.c_[rows["hash"], np.full(len(rows), number), rows["start"], rows["length"]].astype(
+        np.int64
+    )
+
+
+def _tail_of_stream(whole: Stream, fraction: float, tokenizer: Tokenizer) -> np.ndarray:
+    wanted, tails = len(whole) - int(len(whole) * (1 - fraction)), []
+    for number, _, length in whole.spans[::-1].tolist():
+        if wanted > 0:
+            cut = _clean_cut(whole.files[number], max(0, length - wanted), length, tokenizer)
+            tails.append((number, cut, length - cut, cut))
+            wanted -= length
+    return np.array(tails[::-1], np.int64).reshape(-1, 4)
+
+
+def _clean_cut(file: ArrayFile, cut: int, stop: int, tokenizer: Tokenizer) -> int:
+    """Move a cut forward until the text after it encodes to the tokens after it."""
+    tokens = file.read(cut, min(128, stop - cut)).tolist()
+    for skipped in range(min(64, len(tokens))):
+        head = tokens[skipped : skipped + 16]
+        if tokenizer.encode(tokenizer.decode(tokens[skipped:]))[:16] == head:
+            return cut + skipped
+    return cut if len(tokens) > 64 else stop
+
+
+def _without(files: Sequence[ArrayFile], removed: np.ndarray) -> np.ndarray:
+    """The spans left of whole files when sorted, disjoint spans are removed."""
+    numbers, lengths = np.arange(len(files)), np.array([file.length for file in files])
+    starts = np.r_[np.c_[numbers, 0 * numbers], np.c_[removed[:, 0], removed[:, 1] + removed[:, 2]]]
+    stops = np.r_[removed[:, :2], np.c_[numbers, lengths]]
+    starts, stops = (edges[np.lexsort(edges.T[::-1])] for edges in (starts, stops))
+    return np.c_[starts, stops[:, 1] - starts[:, 1]]

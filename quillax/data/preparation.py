@@ -1,0 +1,174 @@
+"""Tokenizing files into a prepared folder: on all cores, resumably, and split over jobs.
+
+The sorted files are grouped into units. A unit's output depends on nothing else, so any process
+on any machine can make it, and whoever sees every unit finished writes the manifest.
+"""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import filelock
+from upath import UPath
+
+from quillax.config import DataConfig
+from quillax.console import log
+from quillax.data import store
+from quillax.data.sources import SourceFile, find
+from quillax.data.store import MANIFEST_FILE, PARTS_FOLDER, Manifest, Part, Store
+from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer, load_tokenizer
+from quillax.data.units import Unit, tokenize_units
+from quillax.errors import InputError
+from quillax.files import (
+    DATA_MARKER,
+    PathLike,
+    as_path,
+    cache_folder,
+    claim_folder,
+    read_record,
+    shown,
+    write_record,
+    writing,
+)
+
+UNIT_BYTES = 2**25
+UNIT_FILES = 5000
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What a folder holds so far. While any shard is unfinished, it has no fingerprint."""
+
+    documents: int
+    tokens: int
+    fingerprint: str | None
+
+
+def prepare(
+    out: PathLike, config: DataConfig, *, shard_index: int = 0, num_shards: int = 1
+) -> Prepared:
+    """Tokenize `config.paths` into the folder `out`, or one shard's share of them."""
+    if not 0 <= shard_index < num_shards:
+        raise InputError(
+            f"shard-index is {shard_index}, but must be from 0 to below num-shards ({num_shards})."
+        )
+    if config.weights or config.isolate_documents:
+        raise InputError(
+            "data.weights and data.isolate-documents belong to `train`. To mix sources, prepare "
+            "each into its own folder."
+        )
+    folder, files = as_path(out), text_files(config.paths)
+    held_out = text_files([config.validation]) if isinstance(config.validation, str) else []
+    tokenizer = load_tokenizer(config.tokenizer or "bytes")
+    claim_folder(folder, DATA_MARKER, "the prepared data")
+    return _Job(folder, files, config, tokenizer, held_out).run(shard_index, num_shards)
+
+
+def text_files(paths: Sequence[str]) -> list[SourceFile]:
+    found = find(paths)
+    for tokenized in (*found.prepared, *(file.location for file in found.token_files)):
+        raise InputError(f"{shown(tokenized)} holds tokens, not text. `train` reads it as it is.")
+    return found.documents
+
+
+def prepared_in_cache(files: list[SourceFile], config: DataConfig, tokenizer: Tokenizer) -> Store:
+    """Tokenize once for all runs, until a file changes."""
+    key = _digest(files, config, tokenizer)
+    folder = as_path(cache_folder() / "tokens" / key)
+    if not (folder / MANIFEST_FILE).exists():
+        with writing(folder, "Set QUILLAX_CACHE to a folder with room."):
+            folder.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(f"{folder}.lock"):
+                _Job(folder, files, dataclasses.replace(config, validation=None), tokenizer).run()
+    return Store.open(folder)
+
+
+def _digest(files: Sequence[SourceFile], config: DataConfig, tokenizer: Tokenizer) -> str:
+    """Changes with anything that could change the tokens."""
+    inputs = Manifest.VERSION, files, config.text_key, config.encoding, tokenizer.fingerprint
+    return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class _Job:
+    folder: UPath
+    files: list[SourceFile]
+    config: DataConfig
+    tokenizer: Tokenizer
+    held_out: Sequence[SourceFile] = ()
+
+    def run(self, shard_index: int = 0, num_shards: int = 1) -> Prepared:
+        manifest = Manifest(
+            Manifest.VERSION,
+            inputs=_digest([*self.files, *self.held_out], self.config, self.tokenizer),
+            tokenizer_fingerprint=self.tokenizer.fingerprint,
+            token_type=store.token_type(self.tokenizer.vocab_size),
+            validation=store.VALIDATION_FOLDER if self.held_out else self.config.validation,
+            parts=[],
+        )
+        if (self.folder / MANIFEST_FILE).exists():
+            return self._as_finished(manifest)
+        with writing(self.folder):
+            write_record(self.folder / DATA_MARKER, {"format_version": Manifest.VERSION})
+            units = list(self._units())
+            if self.held_out and shard_index == 0:  # Before unit 0, so also before the manifest.
+                config = dataclasses.replace(self.config, validation=None)
+                folder = self.folder / store.VALIDATION_FOLDER
+                _Job(folder, list(self.held_out), config, self.tokenizer).run()
+            tokenize_units(units[shard_index::num_shards])
+
+            self.folder.fs.invalidate_cache()
+            written = [unit.parts() for unit in units]
+            manifest.parts = [part for parts in written for part in parts]
+            if waiting := sum(not (parts and parts[-1].ends_unit) for parts in written):
+                log.info(f"This shard is done. {waiting:,} of {len(units):,} units await others.")
+                return self._summary(manifest.parts, complete=False)
+            self._publish(manifest)
+        return self._summary(manifest.parts, complete=True)
+
+    def _units(self) -> Iterator[Unit]:
+        group: list[SourceFile] = []
+        size = 0
+        for number, file in enumerate(self.files, 1):
+            group.append(file)
+            size += file.size
+            if size >= UNIT_BYTES or len(group) == UNIT_FILES or number == len(self.files):
+                # Named by its inputs, so that mending one file redoes one unit.
+                name = _digest(group, self.config, self.tokenizer)
+                config = dataclasses.replace(self.config, paths=())
+                yield Unit(self.folder, name, group, config, self.tokenizer)
+                group, size = [], 0
+
+    def _publish(self, manifest: Manifest) -> None:
+        if not any(part.documents for part in manifest.parts):
+            others = f", and nor do {len(self.files) - 1:,} more" if len(self.files) > 1 else ""
+            raise InputError(
+                f"{shown(self.files[0].location)} is empty: it holds no text{others}. "
+                "Name a file with some."
+            )
+        if empty := sum(part.empty_documents for part in manifest.parts):
+            log.info(f"Skipped {empty:,} empty files or records.")
+        self.tokenizer.save(self.folder / VOCABULARY_FILE)
+        names = {part.name for part in manifest.parts}
+        for file in list((self.folder / PARTS_FOLDER).iterdir()):
+            if file.stem not in names:  # Left by a kill, or made from a file that has changed.
+                file.unlink(missing_ok=True)
+        write_record(self.folder / MANIFEST_FILE, manifest)
+
+    def _as_finished(self, wanted: Manifest) -> Prepared:
+        found = read_record(self.folder / MANIFEST_FILE, Manifest)
+        if (found.inputs, found.validation) != (wanted.inputs, wanted.validation):
+            raise InputError(
+                f"{self.folder} was prepared from other files or settings. "
+                "Delete it, or name a new folder."
+            )
+        return self._summary(Store.open(self.folder).manifest.parts, complete=True)
+
+    def _summary(self, parts: list[Part], *, complete: bool) -> Prepared:
+        checksums = [(part.tokens, part.checksum) for part in parts]
+        return Prepared(
+            documents=sum(part.documents for part in parts),
+            tokens=sum(part.tokens for part in parts),
+            fingerprint=store.fingerprint(self.tokenizer, checksums) if complete else None,
+        )

@@ -1,0 +1,156 @@
+"""Tokenizing a group of files into parts, and many groups at once."""
+
+import itertools
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+
+from upath import UPath
+
+from quillax.config import DataConfig
+from quillax.console import progress
+from quillax.data.bulk_encoder import BulkEncoder
+from quillax.data.documents import Piece, read_pieces
+from quillax.data.sources import SourceFile
+from quillax.data.store import PARTS_FOLDER, Part, PartWriter
+from quillax.data.tokenizer import Tokenizer
+from quillax.files import read_record
+
+# A part ends at the first document border past either limit. A kill loses at most one.
+PART_BYTES = 2**28
+PART_DOCUMENTS = 2**19
+BATCH_BYTES = 2**22
+BATCH_PIECES = 2**15
+
+# Below this, starting workers takes longer than the work.
+FEWEST_BYTES_FOR_WORKERS = 2**26
+
+
+@dataclass(frozen=True)
+class Unit:
+    folder: UPath
+    name: str
+    files: list[SourceFile]
+    config: DataConfig
+    tokenizer: Tokenizer
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def parts(self) -> list[Part]:
+        """Those that are written."""
+        paths = (self.folder / PARTS_FOLDER / f"{self.name}-{n}.json" for n in itertools.count())
+        return [
+            read_record(path, Part) for path in itertools.takewhile(lambda p: p.exists(), paths)
+        ]
+
+    def is_done(self) -> bool:
+        return any(part.ends_unit for part in self.parts())
+
+    def tokenize(self, report: Callable[[int], None] = lambda _: None, *, threads: bool) -> None:
+        """Write the parts that are missing. `report` is told the input bytes read so far."""
+        written, encoder = self.parts(), BulkEncoder(self.tokenizer, threads=threads)
+        pieces = self._pieces(report)
+        piece = _first_after(pieces, sum(p.documents + p.empty_documents for p in written))
+        for number in itertools.count(len(written)):
+            writer = PartWriter(self.folder, f"{self.name}-{number}", self.tokenizer)
+            with writer, ThreadPoolExecutor(1) as background:
+                piece = _fill(
+                    writer, itertools.chain([piece] if piece else [], pieces), encoder, background
+                )
+                writer.finish(ends_unit=piece is None)
+            if piece is None:
+                return
+
+    def _pieces(self, report: Callable[[int], None]) -> Iterator[Piece]:
+        sizes = itertools.accumulate((file.size for file in self.files), initial=0)
+        for file, before in zip(self.files, sizes, strict=False):
+            yield from read_pieces(file, self.config, lambda read, at=before: report(at + read))  # type: ignore[misc]
+
+
+def _first_after(pieces: Iterator[Piece], documents: int) -> Piece | None:
+    return next(itertools.islice((piece for piece in pieces if piece[1]), documents, None), None)
+
+
+def _fill(
+    writer: PartWriter,
+    pieces: Iterator[Piece],
+    encoder: BulkEncoder,
+    background: ThreadPoolExecutor,
+) -> Piece | None:
+    """Write pieces until the part is full, and return the first that was left out."""
+
+    def write(batch: list[Piece]) -> None:
+        texts = [text for text, _ in batch]
+        writer.write(texts, [begins for _, begins in batch], *encoder(texts))
+
+    batch: list[Piece] = []
+    size = sent = documents = 0
+    left_out, pending = None, background.submit(lambda: None)
+    for piece in pieces:
+        text, begins = piece
+        if begins and (size >= PART_BYTES or documents >= PART_DOCUMENTS):
+            left_out = piece
+            break
+        if not text:
+            writer.part.empty_documents += begins
+            continue
+        batch.append(piece)
+        size, documents = size + len(text), documents + begins
+        if size - sent >= BATCH_BYTES or len(batch) >= BATCH_PIECES:
+            pending.result()  # One batch is encoded while the next is read.
+            pending, batch, sent = background.submit(write, batch), [], size
+    pending.result()
+    if batch:
+        write(batch)
+    return left_out
+
+
+def tokenize_units(units: list[Unit]) -> None:
+    """Finish these units: side by side in processes, or in turn with a threaded encoder."""
+    units = [unit for unit in {unit.name: unit for unit in units}.values() if not unit.is_done()]
+    total, done = sum(unit.size for unit in units), 0
+    with progress("tokenizing", max(1, total)) as report:
+        if len(units) > 1 and total >= FEWEST_BYTES_FOR_WORKERS:
+            for unit in _in_workers(units):
+                report(done := done + unit.size, f"{done / 1e6:,.0f} MB")
+            return
+        for unit in units:
+            unit.tokenize(
+                lambda n, at=done: report(at + n, f"{(at + n) / 1e6:,.0f} MB"), threads=True
+            )  # type: ignore[misc]
+            done += unit.size
+
+
+def _in_workers(units: list[Unit]) -> Iterator[Unit]:
+    # Unlike multiprocessing, loky neither forks JAX's threads nor runs the user's script again.
+    import loky
+
+    cores = loky.cpu_count()
+    pool = loky.ProcessPoolExecutor(
+        min(cores, len(units)), initializer=_follow_parent, initargs=(os.getpid(),)
+    )
+    try:
+        jobs = {pool.submit(unit.tokenize, threads=len(units) < cores): unit for unit in units}
+        for job in as_completed(jobs):
+            job.result()
+            yield jobs[job]
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _follow_parent(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and end when it does, even if it is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

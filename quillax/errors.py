@@ -1,0 +1,38 @@
+"""Failures that users can act on. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QuillaxError(Exception):
+    """An expected failure, whose message names the cause."""
+
+    exit_status = 1
+
+
+class InputError(QuillaxError, ValueError):
+    """A file, setting or argument cannot be used."""
+
+    exit_status = 2
+
+
+class DivergedError(QuillaxError):
+    """Training lost its way and did not come back."""
+
+    exit_status = 3
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the work. Training raises this after saving."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.exit_status = 128 + signal_number
+
+
+def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A sentence that offers the nearest known word, or else all of them."""
+    choices = list(known)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return otherwise or f"Choose from {', '.join(choices)}."

@@ -1,0 +1,99 @@
+"""Loss, perplexity and bits per byte of some text."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from quillax import sharding
+from quillax.batch import UNSCORED, Batch
+from quillax.config import ModelConfig
+from quillax.data.scoring import scoring_batches
+from quillax.data.token_files import check_ids
+from quillax.data.tokenizer import Tokenizer
+from quillax.errors import InputError
+from quillax.model import Params, Transformer
+
+TOKENS_PER_DEVICE = 2048
+
+
+@dataclass(frozen=True)
+class Score:
+    """`loss` is nats a token, over `tokens` tokens."""
+
+    loss: float
+    perplexity: float
+    bits_per_byte: float
+    tokens: int
+
+    @classmethod
+    def of(cls, loss: float, bytes_per_token: float, tokens: int) -> "Score":
+        perplexity = math.inf if loss > 700 else math.exp(loss)
+        return cls(loss, perplexity, loss / math.log(2) / bytes_per_token, tokens)
+
+    @classmethod
+    def mixed(cls, scores: Sequence["Score"], weights: Sequence[float]) -> "Score":
+        """The score of text that draws its tokens from each source by weight."""
+        if len(scores) == 1:
+            return scores[0]
+        loss = np.average([score.loss for score in scores], weights=weights)
+        sizes = [score.loss / math.log(2) / score.bits_per_byte for score in scores]
+        size = np.average(sizes, weights=weights)
+        return cls.of(float(loss), float(size), sum(score.tokens for score in scores))
+
+
+def window_sizes(model: ModelConfig, context: int | None, stride: int | None) -> tuple[int, int]:
+    """The context and stride to score with, by default the model's own context."""
+    context = model.context if context is None else context
+    stride = context if stride is None else stride
+    if not 1 <= context <= model.context:
+        raise InputError(f"context is {context:,}, but must be from 1 to {model.context:,}.")
+    if not 1 <= stride <= context:
+        raise InputError(f"stride is {stride:,}, but must be from 1 to the context, {context:,}.")
+    return context, stride
+
+
+class Scorer:
+    """Scores each token of each document once, after an end-of-text token."""
+
+    def __init__(
+        self, model: Transformer, tokenizer: Tokenizer, context: int, rows: int | None = None
+    ) -> None:
+        self.tokenizer, self.context, self.mesh = tokenizer, context, model.kernels.mesh
+        copies = sharding.shards(self.mesh, "batch") if self.mesh else 1
+        self.rows = copies * min(rows or math.inf, max(1, TOKENS_PER_DEVICE // context))
+        self._loss = model.kernels.jit(model.loss)
+
+    def score(
+        self,
+        params: Params,
+        blocks: Iterable[np.ndarray],
+        stride: int | None = None,
+        report: Callable[[int], None] = lambda _: None,
+    ) -> Score:
+        """`blocks` are tokens in order, with end-of-text between documents."""
+        nats, tokens, size = 0.0, 0, 0
+        pending: Any = 0.0
+        end_of_text, context = self.tokenizer.end_of_text, self.context
+        for batch in scoring_batches(blocks, end_of_text, self.rows, context, stride or context):
+            targets = batch.targets[batch.targets != UNSCORED]
+            check_ids(targets, self.tokenizer, "The text to score")
+            total, _ = self._loss(params, self._placed(batch))
+            nats, pending = nats + float(pending), total  # One late, so the device never waits.
+            tokens += len(targets)
+            size += int(self.tokenizer.byte_lengths[targets].sum())
+            report(tokens)
+        if not size:
+            raise InputError("There is no text to score: 0 tokens, and at least 1 is needed.")
+        return Score.of((nats + float(pending)) / tokens, size / tokens, tokens)
+
+    def _placed(self, batch: Batch) -> Batch:
+        if self.mesh is None:
+            return batch
+        placed = sharding.named(self.mesh, "batch", "sequence")
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, placed, x.__getitem__), batch
+        )

@@ -1,0 +1,155 @@
+"""Paths, local or in a bucket, and the small versioned records stored at them."""
+
+import contextlib
+import errno
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+import platformdirs
+from upath import UPath
+
+from quillax.errors import InputError, QuillaxError, suggest
+
+PathLike = str | os.PathLike[str] | UPath
+Record = TypeVar("Record")
+
+RUN_MARKER = "quillax-run.json"
+DATA_MARKER = "quillax-data.json"
+_EXTRA_FOR_SCHEME = {"http": None, "https": None, "s3": "s3", "gs": "gcs"}
+
+
+def as_path(location: PathLike) -> UPath:
+    """An absolute path for a file name or URL."""
+    text = str(location)
+    if not text:
+        raise InputError(
+            "A path is empty. If it comes from a shell variable, check that it is set."
+        )
+    scheme, is_url, _ = text.partition("://")
+    if not is_url:
+        return UPath(Path(text).expanduser().absolute())
+    if scheme not in _EXTRA_FOR_SCHEME:
+        raise InputError(f"Cannot read {scheme}:// addresses. {suggest(scheme, _EXTRA_FOR_SCHEME)}")
+    try:
+        path = UPath(text)
+        _ = path.fs
+    except ImportError:
+        extra = _EXTRA_FOR_SCHEME[scheme]
+        raise InputError(
+            f"{scheme}:// needs an extra. In the Quillax checkout, run: pip install '.[{extra}]'"
+        ) from None
+    return path
+
+
+def is_local(path: UPath) -> bool:
+    return not path.protocol
+
+
+def shown(location: PathLike) -> str:
+    """A location for logs and records: without the password or signature of a web address."""
+    text = str(location)
+    if not text.startswith(("http://", "https://")):
+        return text
+    parts = urlsplit(text)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def cache_folder() -> Path:
+    """Where tokenized text and compiled programs are kept. It is safe to delete."""
+    return Path(os.environ.get("QUILLAX_CACHE") or platformdirs.user_cache_dir("quillax"))
+
+
+@contextlib.contextmanager
+def reading(location: PathLike) -> Iterator[None]:
+    """Report a failure to read a file of the user's as bad input."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"{shown(location)} was not found. Check the path.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {shown(location)}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def writing(location: PathLike, remedy: str = "") -> Iterator[None]:
+    """Report a failure to write by its place and cause. Only a forbidden place is bad input."""
+    try:
+        yield
+    except OSError as error:
+        forbidden = isinstance(error, PermissionError | NotADirectoryError | FileNotFoundError)
+        kind = InputError if forbidden or error.errno == errno.EROFS else QuillaxError
+        message = f"Cannot write {shown(location)}: {error.strerror or error}. {remedy}"
+        raise kind(message.rstrip()) from None
+
+
+def open_stream(location: str, *, seekable: bool = False) -> IO[bytes]:
+    if "://" not in location:
+        return open(location, "rb")
+    path = as_path(location)
+    # One request for the whole file also works on servers that cannot send a range.
+    in_one_request = path.protocol.startswith("http") and not seekable
+    return path.fs.open(path.path, "rb", block_size=0 if in_one_request else 2**23)
+
+
+def claim_folder(folder: UPath, marker: str, purpose: str) -> None:
+    """Refuse a destination that holds anything but earlier work of the same kind."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise InputError(f"{folder} is a file. Name a new or empty folder for {purpose}.")
+    names = [entry.name for entry in folder.iterdir()]
+    foreign = [name for name in names if not name.startswith(".") and name != "lost+found"]
+    if foreign and marker not in names:
+        raise InputError(
+            f"{folder} holds something else ({min(foreign)}). "
+            f"Name a new or empty folder for {purpose}."
+        )
+
+
+@contextlib.contextmanager
+def atomic_writer(path: UPath) -> Iterator[IO[bytes]]:
+    """Open a file that appears whole or not at all."""
+    folder = Path(path.parent.path if is_local(path) else tempfile.gettempdir())
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f".{uuid.uuid4().hex}.partial"
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if is_local(path):
+            partial.replace(path.path)
+        else:
+            path.fs.put_file(str(partial), path.path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_record(path: UPath, record: Any) -> None:
+    with atomic_writer(path) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")
+
+
+class _Header(msgspec.Struct):
+    format_version: int = 0
+
+
+def read_record(path: UPath, kind: type[Record]) -> Record:
+    """Read JSON as `kind`, refusing a later `format_version` than `kind` has."""
+    with reading(path):
+        content = path.read_bytes()
+    try:
+        found = msgspec.json.decode(content, type=_Header).format_version
+        if found > getattr(kind, "VERSION", found):
+            raise InputError(
+                f"{path} has format version {found}, from a newer Quillax. Upgrade to open it."
+            )
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or was not written by Quillax: {error}") from None

@@ -1,0 +1,62 @@
+"""The sampling rule. Settings are arrays with a value for each row, so none recompiles."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+Logits = Float[Array, "rows vocabulary"]
+
+
+class Rule(NamedTuple):
+    temperature: Float[Array, " rows"]
+    top_k: Int[Array, " rows"]
+    top_p: Float[Array, " rows"]
+    min_p: Float[Array, " rows"]
+    key: UInt32[Array, "rows 2"]
+
+
+def sample(logits: Logits, rule: Rule, positions: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    """A token for each row, from a random stream that only its key and position decide."""
+
+    def draw(key: Array, position: Array, logits: Array) -> Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
+        return jax.random.categorical(key, logits)
+
+    greedy, random = logits.argmax(axis=1), rule.temperature > 0
+
+    def drawn() -> Array:
+        return jnp.where(
+            random, jax.vmap(draw)(rule.key, positions, truncated(logits, rule)), greedy
+        )
+
+    return jax.lax.cond(random.any(), drawn, lambda: greedy)
+
+
+def truncated(logits: Logits, rule: Rule) -> Logits:
+    """Temperature, top-k, top-p, then min-p. Tokens that tie are kept or dropped together."""
+    temperature = jnp.where(rule.temperature > 0, rule.temperature, 1)[:, None]
+    logits = (logits - logits.max(axis=1, keepdims=True)) / temperature
+    logits = _likeliest(logits, jnp.ones_like(logits), rule.top_k, rule.top_k > 0)
+    odds = jnp.exp(logits)
+    logits = _likeliest(logits, odds, rule.top_p * odds.sum(axis=1), rule.top_p < 1)
+    return jnp.where(odds >= rule.min_p[:, None], logits, -jnp.inf)
+
+
+def _likeliest(logits: Logits, mass: Logits, needed: Array, applies: Array) -> Logits:
+    """Keep the fewest top logits, all at most 0, whose `mass` sums to `needed`.
+
+    Sorting a vocabulary is slow, so this finds the cut-off one bit at a time: the bits of a
+    positive float, read as an integer, have the same order as the float.
+    """
+    depth = jnp.abs(logits).view(jnp.int32)
+
+    def refine(bit: int, cutoff: Array) -> Array:
+        trial = cutoff | 1 << (30 - bit)
+        enough = jnp.sum(mass, axis=1, where=depth < trial[:, None]) >= needed
+        return jnp.where(enough, cutoff, trial)
+
+    bits = jnp.where(applies.any(), 31, 0)
+    cutoff = jax.lax.fori_loop(0, bits, refine, jnp.zeros(len(logits), jnp.int32))
+    return jnp.where((depth <= cutoff[:, None]) | ~applies[:, None], logits, -jnp.inf)

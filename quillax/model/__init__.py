@@ -1,0 +1,16 @@
+"""The decoder. Read transformer.py, then block.py and attention.py."""
+
+from quillax.model.cache import Cache
+from quillax.model.kernels import Kernels
+from quillax.model.transformer import Params, Transformer
+from quillax.model.weights import flops_per_token, initial_params, parameter_count
+
+__all__ = [
+    "Cache",
+    "Kernels",
+    "Params",
+    "Transformer",
+    "flops_per_token",
+    "initial_params",
+    "parameter_count",
+]

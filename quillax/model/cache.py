@@ -1,0 +1,48 @@
+"""The KV cache: a value that goes into the model and comes out again."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from quillax.batch import PADDING
+from quillax.config import ModelConfig
+
+
+class LayerCache(NamedTuple):
+    keys: Float[Array, "batch kv_heads slots size"]
+    values: Float[Array, "batch kv_heads slots size"]
+
+    def written(self, keys: Array, values: Array, positions: Array) -> "LayerCache":
+        write = jax.vmap(_write, in_axes=(1, 1, None), out_axes=1)
+        return LayerCache(write(self.keys, keys, positions), write(self.values, values, positions))
+
+
+class Cache(NamedTuple):
+    """Keys and values of earlier tokens, each in the slot that its position numbers.
+
+    A row can start a new sequence at any time: what is left of the old one lies in the new one's
+    future, so it is masked until it is overwritten.
+    """
+
+    layers: tuple[LayerCache, ...]
+    positions: Int[Array, "batch slots"]
+
+    @classmethod
+    def empty(cls, config: ModelConfig, batch: int, slots: int, dtype: str = "float32") -> "Cache":
+        shape = (batch, config.key_heads, slots, config.head_size)
+        layers = tuple(
+            LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+            for _ in range(config.layers)
+        )
+        return cls(layers, jnp.full((batch, slots), PADDING))
+
+    def positions_with(self, positions: Int[Array, "batch sequence"]) -> Array:
+        return _write(self.positions, positions, positions)
+
+
+def _write(slots: Array, new: Array, positions: Array) -> Array:
+    rows = jnp.arange(len(slots))[:, None]
+    padding_dropped = {"mode": "drop", "wrap_negative_indices": False}
+    return slots.at[rows, positions].set(new.astype(slots.dtype), **padding_dropped)

@@ -1,0 +1,6 @@
+"""The only code that names a platform. Each fast kernel has a plain reference beside it."""
+
+from quillax.model.kernels.attention import Mask
+from quillax.model.kernels.choice import Kernels
+
+__all__ = ["Kernels", "Mask"]

@@ -1,0 +1,122 @@
+"""Which kernel runs where."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from quillax import sharding
+from quillax.config import Precision
+from quillax.model.kernels import attention, cross_entropy, hardware, matmul
+from quillax.model.kernels.attention import Keys, Mask, Queries
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """How a model computes. The default is float32 on any device, with no sharding."""
+
+    precision: Precision = "float32"
+    platform: str = "cpu"
+    has_cudnn: bool = False
+    mesh: Mesh | None = None
+
+    @classmethod
+    def tuned(cls, mesh: Mesh, precision: Precision | None = None) -> "Kernels":
+        """The fastest kernels for the mesh's devices."""
+        hardware.keep_compiled_programs()
+        device = mesh.local_devices[0]
+        precision = precision or ("bfloat16" if hardware.has_bfloat16(device) else "float32")
+        return cls(precision, device.platform, hardware.has_cudnn_attention(device), mesh)
+
+    def unsharded(self) -> "Kernels":
+        return replace(self, mesh=None)
+
+    def describe(self, head_size: int) -> str:
+        """The choice for training, with the reason if it is not the fastest."""
+        if self._uses_cudnn(head_size):
+            kind = "cuDNN flash attention"
+        elif self.platform == "gpu":
+            kind = (
+                "XLA attention (cuDNN's is faster, but needs an NVIDIA Ampere GPU or later, "
+                "bfloat16, and a head size that is a multiple of 8, up to 128)"
+            )
+        else:
+            kind = "blocked XLA attention"
+        return f"{self.precision} products, {kind}, chunked cross-entropy"
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """`jax.jit` with this platform's compiler options, which only an outermost jit takes."""
+        tuning = hardware.compiler_options(self.platform, self.precision)
+        return jax.jit(function, compiler_options=tuning, **options)
+
+    def matmul(self, a: Array, b: Array, *, float32_result: bool = False) -> Array:
+        """`a @ b.T` over the last two axes."""
+        if self.precision == "float32":
+            return matmul.float32(a, b)
+        if self.platform == "cpu":
+            return matmul.bfloat16_on_cpu(a, b)
+        return matmul.bfloat16(a, b, jnp.float32 if float32_result else jnp.bfloat16)
+
+    def linear(
+        self, x: Float[Array, "... inputs"], weight: Float[Array, "outputs inputs"], **options: bool
+    ) -> Float[Array, "... outputs"]:
+        product = functools.partial(self.matmul, **options)
+        if self.mesh is not None and sharding.shards(self.mesh, "sequence") > 1:
+            # Two split axes cannot merge into one without moving data.
+            return jax.vmap(product, in_axes=(0, None))(x, weight)
+        return product(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
+
+    def attention(self, q: Queries, k: Keys, v: Keys, mask: Mask, *, cached: bool) -> Queries:
+        """Attend to a cache's keys, or else to keys in the same order as the queries."""
+        product = functools.partial(self.matmul, float32_result=True)
+
+        def attend(q: Queries, k: Keys, v: Keys, mask: Mask) -> Queries:
+            whole = not cached and q.shape[2] == k.shape[2]
+            if not cached and self._uses_cudnn(q.shape[3]):
+                if whole and mask.query_segments is None:
+                    return attention.cudnn(q, k, v, None)
+                if q.shape[2] % 2 == 0:  # cuDNN's backward pass with a mask needs it.
+                    return attention.cudnn(q, k, v, mask.allowed())
+            kernel = attention.blocked if whole else attention.reference
+            return kernel(q, k, v, mask.allowed(), product)
+
+        def placed(x: Array | None, axis: str | None) -> PartitionSpec | None:
+            return None if x is None else sharding.spec("batch" if len(x) > 1 else None, axis)
+
+        # Queries stay split along the sequence, and each device gathers all keys and values.
+        queries = sharding.spec("batch", "heads", "sequence")
+        keys = sharding.spec("batch", "heads")
+        masks = Mask._make(map(placed, mask, ("sequence", None) * 2))
+        sharded = sharding.per_device(attend, self.mesh, (queries, keys, keys, masks), queries)
+        return sharded(q, k, v, mask)
+
+    def cross_entropy(
+        self,
+        hidden: Float[Array, "batch sequence width"],
+        head: cross_entropy.Head,
+        targets: Int[Array, "batch sequence"],
+        vocab_size: int,
+    ) -> Array:
+        """The summed loss of the scored targets."""
+        recipe = cross_entropy.Recipe(
+            vocab_size,
+            functools.partial(self.matmul, float32_result=True),
+            logits_per_chunk=2**24 if self.platform == "cpu" else 2**28,
+        )
+
+        def total(hidden: Array, head: Array, targets: Array) -> Array:
+            flat = hidden.reshape(-1, hidden.shape[-1])
+            return cross_entropy.chunked(flat, head, targets.reshape(-1), recipe).reshape(1, 1)
+
+        rows = sharding.spec("batch", "sequence")
+        sharded = sharding.per_device(total, self.mesh, (rows, sharding.spec(), rows), rows)
+        return sharded(hidden, head, targets).sum()
+
+    def _uses_cudnn(self, head_size: int) -> bool:
+        fits = head_size % 8 == 0 and head_size <= 128
+        return self.has_cudnn and self.precision == "bfloat16" and fits

@@ -1,0 +1,88 @@
+"""Summed cross-entropy of a linear head, a chunk of tokens at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from quillax.batch import UNSCORED
+from quillax.model.kernels.matmul import Matmul
+
+Hidden = Float[Array, "tokens width"]
+Head = Float[Array, "padded_vocabulary width"]
+Targets = Int[Array, "tokens"]
+
+
+class Recipe(NamedTuple):
+    vocab_size: int
+    matmul: Matmul
+    logits_per_chunk: int
+
+
+def reference(hidden: Hidden, head: Head, targets: Targets, recipe: Recipe) -> Array:
+    """The sum of -log softmax(logits)[target], from the full logits."""
+    log_probabilities = jax.nn.log_softmax(recipe.matmul(hidden, head[: recipe.vocab_size]))
+    picked = jnp.take_along_axis(log_probabilities, targets[:, None], axis=1)[:, 0]
+    return -jnp.sum(picked, where=targets != UNSCORED)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def chunked(hidden: Hidden, head: Head, targets: Targets, recipe: Recipe) -> Array:
+    """The same sum, holding only `recipe.logits_per_chunk` logits at once."""
+
+    def add(total: Array, chunk: tuple[Hidden, Targets]) -> tuple[Array, None]:
+        return total + _loss_and_slope(chunk[0], head, chunk[1], recipe)[0], None
+
+    return _over_chunks(add, jnp.zeros(()), hidden, head, targets, recipe)[0]
+
+
+def _forward(hidden: Hidden, head: Head, targets: Targets, recipe: Recipe) -> tuple[Array, Any]:
+    # Both gradients are taken while a chunk's logits are at hand, so none is computed twice.
+    def add(sums: tuple[Array, Array], chunk: tuple[Hidden, Targets]) -> tuple[Any, Array]:
+        loss, slope = _loss_and_slope(chunk[0], head, chunk[1], recipe)
+        sums = sums[0] + loss, sums[1] + recipe.matmul(slope.T, chunk[0].T)
+        return sums, recipe.matmul(slope, head.T)
+
+    zeros = jnp.zeros(()), jnp.zeros(head.shape)
+    (loss, d_head), d_hidden = _over_chunks(add, zeros, hidden, head, targets, recipe)
+    d_hidden = d_hidden.reshape(-1, hidden.shape[1])[: len(hidden)]
+    return loss, (d_hidden.astype(hidden.dtype), d_head.astype(head.dtype))
+
+
+def _backward(recipe: Recipe, slopes: tuple[Array, Array], scale: Array) -> tuple[Any, ...]:
+    return *((slope * scale).astype(slope.dtype) for slope in slopes), None
+
+
+chunked.defvjp(_forward, _backward)
+
+
+def _loss_and_slope(
+    hidden: Hidden, head: Head, targets: Targets, recipe: Recipe
+) -> tuple[Array, Array]:
+    """The summed loss, and its derivative by the logits: softmax - one_hot."""
+    columns = jnp.arange(len(head))
+    logits = jnp.where(columns < recipe.vocab_size, recipe.matmul(hidden, head), -1e30)
+    logits -= logits.max(axis=1, keepdims=True)
+    odds = jnp.exp(logits)
+    total = odds.sum(axis=1, keepdims=True)
+    is_target, scored = columns == targets[:, None], targets[:, None] != UNSCORED
+    losses = jnp.log(total) - jnp.take_along_axis(logits, targets[:, None], axis=1, mode="clip")
+    return jnp.sum(losses, where=scored), jnp.where(scored, odds / total - is_target, 0)
+
+
+def _over_chunks(
+    add: Callable[..., Any],
+    start: Any,
+    hidden: Hidden,
+    head: Head,
+    targets: Targets,
+    recipe: Recipe,
+) -> Any:
+    chunks = min(len(hidden), -(-len(hidden) * len(head) // recipe.logits_per_chunk))
+    spare = -len(hidden) % chunks
+    hidden = jnp.pad(hidden, ((0, spare), (0, 0))).reshape(chunks, -1, hidden.shape[1])
+    targets = jnp.pad(targets, (0, spare), constant_values=UNSCORED).reshape(chunks, -1)
+    return jax.lax.scan(add, start, (hidden, targets))

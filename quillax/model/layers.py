@@ -1,0 +1,75 @@
+"""The small parts: linear layers, norms and dropout."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from quillax.config import ModelConfig
+from quillax.model.kernels import Kernels
+
+Stream = Float[Array, "batch sequence width"]
+
+# At width 768 this is GPT-2's standard deviation of 0.02.
+INIT_GAIN = 0.55
+
+
+class Part(nn.Module):
+    """Base of every part of the model."""
+
+    config: ModelConfig
+    kernels: Kernels = Kernels()
+
+    def weight(
+        self, name: str, shape: dict[str, int], *, std: float = 0.0, mean: float = 0.0
+    ) -> Array:
+        """A float32 parameter. `shape` maps its logical axes to their sizes."""
+
+        def initial(key: Array) -> Array:
+            sizes = tuple(shape.values())
+            if not std:
+                return jnp.full(sizes, mean)
+            reach = std * 3**0.5
+            return jax.random.uniform(key, sizes, minval=mean - reach, maxval=mean + reach)
+
+        return self.stored(name, nn.with_partitioning(initial, tuple(shape)))
+
+    def stored(self, name: str, initial: Callable[[Array], Array]) -> Array:
+        # `self.param` would trace the initialiser again on every call, only to check a shape.
+        if self.has_variable("params", name):
+            return nn.unbox(self.get_variable("params", name))
+        return self.param(name, initial)
+
+    def linear(self, name: str, x: Array, shape: dict[str, int], gain: float = INIT_GAIN) -> Array:
+        """x W^T + b, where `shape` is W's: outputs, then inputs."""
+        outputs, (_, inputs) = shape.items()
+        y = self.kernels.linear(x, self.weight(name, shape, std=gain * inputs**-0.5))
+        return y + self.weight(f"{name}_bias", dict([outputs])) if self.config.bias else y
+
+    def norm(self, name: str, x: Array) -> Array:
+        """RMSNorm or LayerNorm over the last axis, in float32."""
+        x, shape = x.astype(jnp.float32), {"channels": x.shape[-1]}
+        gain = self.weight(name, shape, mean=1.0)
+        if self.config.norm == "rms":
+            return unit_rms(x, self.config.norm_epsilon) * gain
+        centred = x - x.mean(axis=-1, keepdims=True)
+        return unit_rms(centred, self.config.norm_epsilon) * gain + self.weight(
+            f"{name}_bias", shape
+        )
+
+    def dropout(self, x: Stream, keys: Array | None, site: Array | int) -> Stream:
+        """Each row has its own key, so its mask is the same however the batch is split."""
+        if keys is None or not self.config.dropout:
+            return x
+        keep = 1 - self.config.dropout
+
+        def kept(key: Array) -> Array:
+            return jax.random.bernoulli(jax.random.fold_in(key, site), keep, x.shape[1:])
+
+        return jnp.where(jax.vmap(kept)(keys), x / keep, 0)
+
+
+def unit_rms(x: Array, epsilon: float) -> Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)

@@ -1,0 +1,53 @@
+"""Ways to tell the model about order."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from quillax.model.layers import Part, Stream
+
+Heads = Float[Array, "batch heads sequence size"]
+Rotate = Callable[[Heads], Heads]
+
+
+class Positions(Part):
+    """No positions. A scheme overrides one or both of these methods."""
+
+    def add(self, x: Stream, positions: Int[Array, "#batch sequence"]) -> Stream:
+        """Mark the embeddings."""
+        return x
+
+    def rotation(self, positions: Int[Array, "#batch sequence"]) -> Rotate:
+        """A function that every layer applies to its queries and keys."""
+        return lambda heads: heads
+
+
+class Learned(Positions):
+    """A trained vector for each position, as in GPT-2."""
+
+    @nn.compact
+    def add(self, x: Stream, positions: Int[Array, "#batch sequence"]) -> Stream:
+        shape = {"positions": self.config.context, "width": self.config.width}
+        return x + self.weight("embedding", shape, std=0.02)[positions]
+
+
+class Rotary(Positions):
+    """RoPE (Su et al. 2021): channels i and i + size/2 turn by position / base^(2i / size)."""
+
+    def rotation(self, positions: Int[Array, "#batch sequence"]) -> Rotate:
+        size = self.config.head_size
+        frequencies = (self.config.rope_base ** -(np.arange(0, size, 2) / size)).astype(np.float32)
+        angles = positions[:, None, :, None].astype(jnp.float32) * frequencies
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+
+        def rotate(heads: Heads) -> Heads:
+            a, b = jnp.split(heads, 2, axis=-1)
+            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+        return rotate
+
+
+SCHEMES: dict[str, type[Positions]] = {"rope": Rotary, "learned": Learned, "none": Positions}

@@ -1,0 +1,134 @@
+"""The decoder: embed, run the blocks, normalise, and score the next token."""
+
+from dataclasses import field
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from quillax import sharding
+from quillax.batch import UNSCORED, Batch, Tokens
+from quillax.config import ModelConfig
+from quillax.errors import InputError
+from quillax.model.block import Block
+from quillax.model.cache import Cache, LayerCache
+from quillax.model.kernels import Kernels, Mask
+from quillax.model.layers import Part, Stream, unit_rms
+from quillax.model.positions import SCHEMES, Rotate
+
+Params = dict[str, Any]
+
+# Unrolled layers run faster, and scanned ones compile in a time that does not grow with depth.
+MAX_UNROLLED_LAYERS = 12
+
+
+class Transformer(Part):
+    """One forward pass for training, prefill and decoding."""
+
+    vocab_size: int = field(kw_only=True)
+
+    @classmethod
+    def sized(cls, config: ModelConfig, tokenizer_size: int, kernels: Kernels) -> "Transformer":
+        """The model for a tokenizer, unless the settings ask for a larger vocabulary."""
+        if (vocab_size := config.vocab_size or tokenizer_size) < tokenizer_size:
+            raise InputError(
+                f"model.vocab-size ({vocab_size:,}) is below the tokenizer's {tokenizer_size:,}."
+            )
+        return cls(config, kernels, vocab_size=vocab_size)
+
+    @property
+    def padded_vocab_size(self) -> int:
+        """Rows in the embedding and the head: a round number multiplies and shards better."""
+        multiple = 128 if self.vocab_size > 1024 else 8
+        return -(-self.vocab_size // multiple) * multiple
+
+    @nn.compact
+    def __call__(
+        self, tokens: Tokens, cache: Cache | None = None, dropout_keys: Array | None = None
+    ) -> tuple[Stream, Cache | None]:
+        """Final hidden states, and the cache with these tokens in it."""
+        config = self.config
+        ids, positions, segments = tokens
+        if positions is None:
+            positions = jnp.arange(ids.shape[1])[None]
+        if cache is None:
+            mask = Mask(positions, positions, segments, segments)
+        else:
+            positions = jnp.broadcast_to(positions, ids.shape)
+            mask = Mask(positions, cache.positions_with(positions))
+
+        table = {"vocabulary": self.padded_vocab_size, "width": config.width}
+        if config.tie_embeddings:
+            x = self.weight("embedding", table, std=0.02)[ids].astype(jnp.float32)
+        else:
+            x = self.weight("embedding", table, std=1.0)[ids].astype(jnp.float32)
+            x = unit_rms(x, config.norm_epsilon)
+            self.weight("head", table)
+        scheme = SCHEMES[config.positions](config, name="positions")
+        x = self.dropout(scheme.add(x, positions), dropout_keys, site=config.layers)
+
+        x, layers = self._blocks(x, mask, scheme.rotation(positions), cache, dropout_keys)
+        return self.norm("final_norm", x), cache and Cache(layers, mask.key_positions)
+
+    @nn.nowrap
+    def logits(self, params: Params, hidden: Array) -> Float[Array, "... vocabulary"]:
+        logits = self.kernels.linear(hidden, self._head(params), float32_result=True)
+        return logits[..., : self.vocab_size]
+
+    @nn.nowrap
+    def loss(
+        self, params: Params, batch: Batch, dropout_keys: Array | None = None
+    ) -> tuple[Array, Array]:
+        """The summed cross-entropy in nats, and the number of targets in the sum."""
+        hidden, _ = self.forward(params, batch.tokens, dropout_keys=dropout_keys)
+        total = self.kernels.cross_entropy(
+            hidden, self._head(params), batch.targets, self.vocab_size
+        )
+        return total, jnp.sum(batch.targets != UNSCORED)
+
+    @nn.nowrap
+    def forward(self, params: Params, *arguments: Any, **options: Any) -> Any:
+        """`apply`, for the one variable collection that there is."""
+        return self.apply({"params": params}, *arguments, **options)
+
+    @nn.nowrap
+    def _head(self, params: Params) -> Array:
+        return nn.unbox(params["embedding" if self.config.tie_embeddings else "head"])
+
+    def _blocks(
+        self, x: Stream, mask: Mask, rotate: Rotate, cache: Cache | None, dropout_keys: Array | None
+    ) -> tuple[Stream, Any]:
+        block, depth = Block(self.config, self.kernels, parent=None), self.config.layers
+
+        def initial(key: Array) -> Any:
+            keys = jax.random.split(key, depth)
+            stacked = jax.vmap(lambda key: block.init(key, x, mask, rotate)["params"])(keys)
+            return nn.meta.add_axis(stacked, 0, {nn.PARTITION_NAME: "layers"})
+
+        weights: Any = self.stored("blocks", initial)
+        if self.is_initializing():
+            return x, ()
+
+        @jax.jit  # Traced once, however many layers there are.
+        def layer(x: Stream, weights: Params, index: Array, past: LayerCache | None = None) -> Any:
+            x = sharding.constrain(x, self.kernels.mesh, "batch", "sequence", "features")
+            keys = jax.tree.map(jax.vmap(lambda key: jax.random.fold_in(key, index)), dropout_keys)
+            return block.apply({"params": weights}, x, mask, rotate, past, keys)
+
+        if cache is None and depth > MAX_UNROLLED_LAYERS and not isinstance(weights, list):
+            return jax.lax.scan(lambda x, each: layer(x, *each), x, (weights, jnp.arange(depth)))
+        caches = []
+        for index, each in enumerate(unstacked(weights)):
+            x, written = layer(x, each, index, cache and cache.layers[index])
+            caches.append(written)
+        return x, tuple(caches)
+
+
+def unstacked(blocks: Params | list[Params]) -> list[Params]:
+    """Block weights as a list of layers. Decoding keeps them so, as slicing a stack copies it."""
+    if isinstance(blocks, list):
+        return blocks
+    leaves, tree = jax.tree.flatten(blocks)
+    return [tree.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]

@@ -1,0 +1,38 @@
+"""Settings in TOML: the recipes in this folder, and users' own files."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from quillax.errors import InputError, suggest
+from quillax.files import PathLike, as_path, reading, shown
+from quillax.text import decode
+
+DEFAULT_PRESET = "tiny"
+MAX_FILE_CHARACTERS = 2**22
+_FOLDER = Path(__file__).parent
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def read_preset(name: str) -> dict[str, Any]:
+    if name not in preset_names():
+        raise InputError(f"Unknown preset {name}. {suggest(name, preset_names())}")
+    return read_settings_file(_FOLDER / f"{name}.toml")
+
+
+def read_settings_file(path: PathLike) -> dict[str, Any]:
+    name, text = shown(path), ""
+    with reading(path), as_path(path).open("rb") as file:
+        for chunk in decode(file, name):
+            text += chunk
+            if len(text) > MAX_FILE_CHARACTERS:
+                raise InputError(f"{name} is longer than {MAX_FILE_CHARACTERS:,} characters.")
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        raise InputError(f"{name} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply. Settings are SECTION.KEY.") from None

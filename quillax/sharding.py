@@ -1,0 +1,83 @@
+"""The device mesh, and the one table that places logical axes on it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from quillax.config import MeshConfig, ModelConfig
+from quillax.errors import InputError
+
+Axes = Sequence[str | None]
+
+MESH_AXES = ("data", "fsdp", "context", "tensor")
+
+# An axis that is not listed, such as "layers", is whole on every device.
+PLACEMENT: dict[str | None, str | tuple[str, ...]] = {
+    # Activations
+    "batch": ("data", "fsdp"),
+    "sequence": "context",
+    "features": "tensor",
+    # Weights
+    "width": "fsdp",
+    "heads": "tensor",
+    "hidden": "tensor",
+    "vocabulary": "tensor",
+}
+
+
+def spec(*axes: str | None) -> PartitionSpec:
+    return PartitionSpec(*(PLACEMENT.get(axis) for axis in axes))
+
+
+def named(mesh: Mesh, *axes: str | None) -> NamedSharding:
+    return NamedSharding(mesh, spec(*axes))
+
+
+def shards(mesh: Mesh, axis: str) -> int:
+    """Into how many pieces a logical axis is cut."""
+    placed = PLACEMENT.get(axis, ())
+    return math.prod(mesh.shape[name] for name in ([placed] if isinstance(placed, str) else placed))
+
+
+def constrain(x: jax.Array, mesh: Mesh | None, *axes: str | None) -> jax.Array:
+    return x if mesh is None else jax.lax.with_sharding_constraint(x, named(mesh, *axes))
+
+
+def per_device(
+    function: Callable[..., Any], mesh: Mesh | None, inputs: Any, outputs: Any
+) -> Callable[..., Any]:
+    """Run a function on each device's own piece of its arguments."""
+    if mesh is None or mesh.size == 1:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+
+def mesh_shape(config: MeshConfig, model: ModelConfig, devices: int) -> tuple[int, ...]:
+    """The size of each of `MESH_AXES`, once it is known to suit the devices and the model."""
+    others = config.fsdp * config.context * config.tensor
+    shape = (config.data or max(1, devices // others), config.fsdp, config.context, config.tensor)
+    if math.prod(shape) != devices:
+        sizes = " x ".join(f"{axis} {size}" for axis, size in zip(MESH_AXES, shape, strict=True))
+        raise InputError(
+            f"The mesh ({sizes}) needs {math.prod(shape)} devices, but there are {devices}."
+        )
+    for axis, key, size in [
+        ("fsdp", "model.width", model.width),
+        ("context", "model.context", model.context),
+        ("tensor", "model.kv-heads", model.key_heads),
+        ("tensor", "The MLP's hidden size", model.hidden_width),
+    ]:
+        if size % (pieces := getattr(config, axis)):
+            raise InputError(f"{key} ({size}) must be a multiple of mesh.{axis} ({pieces}).")
+    return shape
+
+
+def make_mesh(shape: Sequence[int] = (1, 1, 1, 1), devices: Sequence[Any] | None = None) -> Mesh:
+    """A mesh over `devices`; by default, one device of this process."""
+    devices = devices or jax.local_devices()[:1]
+    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES, axis_types=(jax.sharding.AxisType.Auto,) * len(MESH_AXES))

@@ -1,0 +1,69 @@
+"""Muon or AdamW, with a rate for each group of weights that holds as the model widens."""
+
+from typing import Any
+
+import optax
+from jaxtyping import Array, ArrayLike
+
+from quillax import sharding
+from quillax.config import OptimizerConfig
+from quillax.model import Params, Transformer
+from quillax.model.weights import Weight, map_weights
+from quillax.train.muon import orthogonalized_on_mesh
+
+BASE_WIDTH = 256
+
+# Each group's rate at the base width, as a multiple of the hidden matrices' rate.
+RELATIVE_RATES = {
+    "muon": {"hidden": 1.0, "embedding": 4.0, "head": 0.07, "vector": 0.6},
+    "adamw": {"hidden": 1.0, "embedding": 30.0, "head": 0.7, "vector": 4.0},
+}
+
+
+def make_optimizer(
+    model: Transformer, config: OptimizerConfig, learning_rate: ArrayLike, weight_decay: ArrayLike
+) -> optax.GradientTransformation:
+    """An optax optimizer for `model`. The rate and the decay may be traced values."""
+    groups = map_weights(_group, model)
+    groups["head" if "head" in groups else "embedding"] = "head"
+
+    def scaled(weight: Weight, group: str, direction: Array, value: Array) -> Array:
+        if config.name == "muon" and group == "hidden":
+            placed = sharding.spec(*weight.axes)
+            direction = orthogonalized_on_mesh(direction, placed, model.kernels)
+        step = _relative_rate(weight, group, config, model.config.width) * direction
+        return -learning_rate * (step + weight_decay * value if weight.is_matrix else step)
+
+    def update(directions: Params, params: Any) -> Params:
+        return map_weights(scaled, model, groups, directions, params)
+
+    adam = optax.scale_by_adam(b1=config.momentum, b2=config.beta2, eps=1e-10)
+    momentum = optax.trace(config.momentum, nesterov=True)
+    rules = map_weights(
+        lambda _, group: config.name if group == "hidden" else "adamw", model, groups
+    )
+    return optax.chain(
+        optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
+        optax.partition({"adamw": adam, "muon": momentum}, rules),
+        optax.stateless(update),
+    )
+
+
+def _group(weight: Weight) -> str:
+    if not weight.is_matrix:
+        return "vector"
+    if "layers" in weight.axes:
+        return "hidden"
+    # Learned positions start small, as a tied embedding does, so they move at the head's pace.
+    return "embedding" if "vocabulary" in weight.axes else "head"
+
+
+def _relative_rate(weight: Weight, group: str, config: OptimizerConfig, width: int) -> float:
+    """Maximal-update scaling: a step changes each activation by as much at any width."""
+    if config.name == "adamw" and not config.width_scaled:
+        return 1.0
+    rate = RELATIVE_RATES[config.name][group]
+    if config.name == "muon" and group == "hidden":
+        outputs, inputs = weight.shape[-2:]
+        return rate * max(1, outputs / inputs) ** 0.5
+    return rate * BASE_WIDTH / width if group in ("hidden", "head") else rate
