@@ -155,7 +155,7 @@ class OptimizerConfig(Settings):
     learning_rate: Positive | None = setting(
         None,
         "Peak rate of hidden matrices at width 256; other groups scale with it. "
-        "By default 0.02 for Muon and 0.003 for AdamW.",
+        "By default 0.02 for Muon and 0.002 for AdamW.",
     )
     width_scaled: bool = setting(
         True, "Scale AdamW's rates by group and width. Off, all are equal."
@@ -171,7 +171,7 @@ class OptimizerConfig(Settings):
 
     @property
     def peak_rate(self) -> float:
-        return self.learning_rate or {"muon": 0.02, "adamw": 0.003}[self.name]
+        return self.learning_rate or {"muon": 0.02, "adamw": 0.002}[self.name]
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from quillax.batch import Tokens
 from quillax.config import DataConfig, Precision, TrainConfig
 from quillax.console import progress
 from quillax.data.corpus import open_tokens
-from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.evaluate.perplexity import Score, Scorer, window_sizes
 from quillax.files import PathLike
 from quillax.generate.engine import Engine, Request, check_prompt
 from quillax.generate.options import Completion, Sampling
 from quillax.model import Kernels, Params, Transformer
+from quillax.model.kernels import set_up
 from quillax.model.weights import abstract_params, for_inference
 from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.run_folder import RunFolder
@@ -36,12 +36,15 @@ class LanguageModel:
     """Weights are read on first use, so that a bad request fails before any work is done."""
 
     def __init__(self, location: PathLike, precision: Precision | None = None) -> None:
+        set_up()
         precision = TrainConfig(precision=precision).precision
         self._folder, self._mesh = RunFolder(location), sharding.make_mesh()
         run = self._folder.read()
         self.config, self.tokenizer = run.config, run.tokenizer
         self.model = Transformer.sized(
-            run.config.model, run.tokenizer.vocab_size, Kernels.tuned(self._mesh, precision)
+            run.config.model,
+            run.tokenizer.vocab_size,
+            Kernels.tuned(run.config.model, self._mesh, precision),
         )
         self._engine = Engine(self.model, self.tokenizer)
         self._scorer = functools.cache(functools.partial(Scorer, self.model, self.tokenizer))

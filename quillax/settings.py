@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import typing
 from collections.abc import Iterator, Mapping
@@ -88,7 +87,6 @@ class Settings:
         return cls(**values)
 
 
-@functools.cache
 def settings_of(section: Any) -> list[Setting]:
     return [
         Setting(field.name, field.type, field.default, field.metadata["description"])

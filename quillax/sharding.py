@@ -44,7 +44,9 @@ def shards(mesh: Mesh, axis: str) -> int:
 
 
 def constrain(x: jax.Array, mesh: Mesh | None, *axes: str | None) -> jax.Array:
-    return x if mesh is None else jax.lax.with_sharding_constraint(x, named(mesh, *axes))
+    if mesh is None or mesh.size == 1:
+        return x
+    return jax.lax.with_sharding_constraint(x, named(mesh, *axes))
 
 
 def per_device(
@@ -60,7 +62,9 @@ def mesh_shape(config: MeshConfig, model: ModelConfig, devices: int) -> tuple[in
     """The size of each of `MESH_AXES`, once it is known to suit the devices and the model."""
     others = config.fsdp * config.context * config.tensor
     shape = (config.data or max(1, devices // others), config.fsdp, config.context, config.tensor)
-    if math.prod(shape) != devices:
+    # Every host must take part, and a mesh that was left open is meant to use every device.
+    may_be_smaller = config.data is not None and jax.process_count() == 1
+    if math.prod(shape) > devices or (math.prod(shape) < devices and not may_be_smaller):
         sizes = " x ".join(f"{axis} {size}" for axis, size in zip(MESH_AXES, shape, strict=True))
         raise InputError(
             f"The mesh ({sizes}) needs {math.prod(shape)} devices, but there are {devices}."
@@ -76,8 +80,8 @@ def mesh_shape(config: MeshConfig, model: ModelConfig, devices: int) -> tuple[in
     return shape
 
 
-def make_mesh(shape: Sequence[int] = (1, 1, 1, 1), devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh over `devices`; by default, one device of this process."""
-    devices = devices or jax.local_devices()[:1]
+def make_mesh(shape: Sequence[int] = (1, 1, 1, 1)) -> Mesh:
+    """A mesh of the first devices. A mesh of one is this process's own first device."""
+    devices = (jax.devices() if math.prod(shape) > 1 else jax.local_devices())[: math.prod(shape)]
     grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, MESH_AXES, axis_types=(jax.sharding.AxisType.Auto,) * len(MESH_AXES))

@@ -35,7 +35,7 @@ class Corpus:
 
 def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     """Find, tokenize if need be, and split the data. `tokenizer` overrides the settings'."""
-    groups = [(path,) for path in config.paths] if config.weights else []
+    groups: list[Sequence[str]] = [(path,) for path in config.paths] if config.weights else []
     weights = [weight / sum(config.weights) for weight in config.weights] or [1.0]
     # Every path is checked before any is tokenized.
     contents = [_Contents.at(paths) for paths in groups or [config.paths]]
@@ -114,9 +114,10 @@ class _Contents:
                 f"The folders in {self.name} were prepared with different data.validation. "
                 "Choose one with --data.validation."
             )
-        if choices and isinstance(choices[0], str):
+        choice = choices[0] if choices else None
+        if isinstance(choice, str):
             return _Contents.at([str(store.folder / VALIDATION_FOLDER) for store in self.stores])
-        return choices[0] if choices else None
+        return choice
 
     def stream(self, config: DataConfig, tokenizer: Tokenizer) -> tuple[Stream, str]:
         files, mark = self.tokenized(config, tokenizer)

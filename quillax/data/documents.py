@@ -16,6 +16,9 @@ from quillax.text import decode, json_records
 Piece = tuple[bytes, bool]
 """Some text, and whether it starts a document. Pieces can be encoded apart."""
 
+Advance = Callable[[int], None]
+"""Is told how many more bytes of a file have been read."""
+
 PIECE_CHARACTERS = 2**20
 MAX_PIECE_CHARACTERS = 2**23
 
@@ -25,12 +28,9 @@ _ENCODING_REMEDY = "If it is text, name its encoding, as in --data.encoding gbk.
 
 
 def read_pieces(
-    file: SourceFile, config: DataConfig, advance: Callable[[int], None] = lambda _: None
+    file: SourceFile, config: DataConfig, advance: Advance = lambda _: None
 ) -> Iterator[Piece]:
-    """Every document's pieces. An empty document is one empty piece.
-
-    `advance` is told how many of the file's bytes are read so far.
-    """
+    """Every document's pieces. An empty document is one empty piece."""
     name = shown(file.location)
     with reading(name), contextlib.ExitStack() as stack:
         if file.kind == "parquet":
@@ -52,15 +52,16 @@ def read_pieces(
 
 
 def _text_chunks(
-    stream: IO[bytes], file: SourceFile, encoding: str, advance: Callable[[int], None]
+    stream: IO[bytes], file: SourceFile, encoding: str, advance: Advance
 ) -> Iterator[str]:
-    content = stream
+    content, position = stream, 0
     if file.compression:
         import pyarrow
 
         content = pyarrow.input_stream(stream, compression=file.compression, buffer_size=2**16)
     for chunk in decode(content, shown(file.location), encoding, _ENCODING_REMEDY):
-        advance(stream.tell())
+        advance(stream.tell() - position)
+        position = stream.tell()
         yield chunk
 
 
@@ -104,7 +105,7 @@ def _json_texts(chunks: Iterator[str], name: str, key: str) -> Iterator[str]:
 
 
 def _parquet_texts(
-    stream: IO[bytes], name: str, key: str, size: int, advance: Callable[[int], None]
+    stream: IO[bytes], name: str, key: str, size: int, advance: Advance
 ) -> Iterator[str]:
     import pyarrow
     import pyarrow.parquet
@@ -125,7 +126,7 @@ def _parquet_texts(
                     )
                 yield value.decode() if isinstance(value, bytes) else value or ""
                 row += 1
-            advance(size * row // table.metadata.num_rows)
+            advance(size * len(batch) // table.metadata.num_rows)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{name}, row {row + 1}: damaged or truncated Parquet ({cause})") from None

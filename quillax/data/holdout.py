@@ -21,7 +21,7 @@ class Indexed(NamedTuple):
     """A token file, with its documents sorted by hash if they are known."""
 
     tokens: ArrayFile
-    index: ArrayFile | None = None
+    documents: ArrayFile | None = None
     lowest_hash: int = 0
 
 
@@ -32,7 +32,7 @@ def split(
     whole = Stream([file.tokens for file in files])
     if fraction is None:
         fraction = min(DEFAULT_FRACTION, DEFAULT_MAX_TOKENS / len(whole))
-    if all(file.index for file in files):
+    if all(file.documents for file in files):
         held = _documents_or_tails(files, fraction, len(whole), tokenizer)
     else:
         held = _tail_of_stream(whole, fraction, tokenizer)
@@ -70,7 +70,7 @@ def _documents_or_tails(
 
 def _lowest_hashes(files: Sequence[Indexed], fraction: float, wanted: float) -> np.ndarray:
     """Rows of (hash, file, start, length): enough documents to choose from, and few more."""
-    documents = sum(file.index.length for file in files if file.index)
+    documents = sum(file.documents.length for file in files if file.documents)
     if fraction * documents > MAX_DOCUMENTS:
         raise InputError(
             f"data.validation would hold out about {fraction * documents:,.0f} documents, and the "
@@ -79,9 +79,9 @@ def _lowest_hashes(files: Sequence[Indexed], fraction: float, wanted: float) -> 
     share = 2 * fraction + _FEWEST_CANDIDATES / documents
     while True:
         rows = [
-            _rows_below(number, file.index, share)
+            _rows_below(number, file.documents, share)
             for number, file in enumerate(files)
-            if file.index and file.lowest_hash < share * _HASHES
+            if file.documents and file.lowest_hash < share * _HASHES
         ]
         candidates = np.concatenate([np.zeros((0, 4), np.int64), *rows])
         if share >= 1 or candidates[:, 3].sum() >= 1.5 * wanted:

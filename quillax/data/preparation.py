@@ -67,7 +67,7 @@ def prepare(
 
 def text_files(paths: Sequence[str]) -> list[SourceFile]:
     found = find(paths)
-    for tokenized in (*found.prepared, *(file.location for file in found.token_files)):
+    for tokenized in [*map(str, found.prepared), *(file.location for file in found.token_files)]:
         raise InputError(f"{shown(tokenized)} holds tokens, not text. `train` reads it as it is.")
     return found.documents
 

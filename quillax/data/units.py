@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from upath import UPath
 from quillax.config import DataConfig
 from quillax.console import progress
 from quillax.data.bulk_encoder import BulkEncoder
-from quillax.data.documents import Piece, read_pieces
+from quillax.data.documents import Advance, Piece, read_pieces
 from quillax.data.sources import SourceFile
 from quillax.data.store import PARTS_FOLDER, Part, PartWriter
 from quillax.data.tokenizer import Tokenizer
@@ -52,10 +52,10 @@ class Unit:
     def is_done(self) -> bool:
         return any(part.ends_unit for part in self.parts())
 
-    def tokenize(self, report: Callable[[int], None] = lambda _: None, *, threads: bool) -> None:
-        """Write the parts that are missing. `report` is told the input bytes read so far."""
+    def tokenize(self, advance: Advance = lambda _: None, *, threads: bool) -> None:
+        """Write the parts that are missing."""
         written, encoder = self.parts(), BulkEncoder(self.tokenizer, threads=threads)
-        pieces = self._pieces(report)
+        pieces = self._pieces(advance)
         piece = _first_after(pieces, sum(p.documents + p.empty_documents for p in written))
         for number in itertools.count(len(written)):
             writer = PartWriter(self.folder, f"{self.name}-{number}", self.tokenizer)
@@ -67,10 +67,9 @@ class Unit:
             if piece is None:
                 return
 
-    def _pieces(self, report: Callable[[int], None]) -> Iterator[Piece]:
-        sizes = itertools.accumulate((file.size for file in self.files), initial=0)
-        for file, before in zip(self.files, sizes, strict=False):
-            yield from read_pieces(file, self.config, lambda read, at=before: report(at + read))  # type: ignore[misc]
+    def _pieces(self, advance: Advance) -> Iterator[Piece]:
+        for file in self.files:
+            yield from read_pieces(file, self.config, advance)
 
 
 def _first_after(pieces: Iterator[Piece], documents: int) -> Piece | None:
@@ -116,15 +115,18 @@ def tokenize_units(units: list[Unit]) -> None:
     units = [unit for unit in {unit.name: unit for unit in units}.values() if not unit.is_done()]
     total, done = sum(unit.size for unit in units), 0
     with progress("tokenizing", max(1, total)) as report:
+
+        def advance(size: int) -> None:
+            nonlocal done
+            done += size
+            report(done, f"{done / 1e6:,.0f} MB")
+
         if len(units) > 1 and total >= FEWEST_BYTES_FOR_WORKERS:
             for unit in _in_workers(units):
-                report(done := done + unit.size, f"{done / 1e6:,.0f} MB")
-            return
-        for unit in units:
-            unit.tokenize(
-                lambda n, at=done: report(at + n, f"{(at + n) / 1e6:,.0f} MB"), threads=True
-            )  # type: ignore[misc]
-            done += unit.size
+                advance(unit.size)
+        else:
+            for unit in units:
+                unit.tokenize(advance, threads=True)
 
 
 def _in_workers(units: list[Unit]) -> Iterator[Unit]:

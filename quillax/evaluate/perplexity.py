@@ -64,7 +64,7 @@ class Scorer:
     ) -> None:
         self.tokenizer, self.context, self.mesh = tokenizer, context, model.kernels.mesh
         copies = sharding.shards(self.mesh, "batch") if self.mesh else 1
-        self.rows = copies * min(rows or math.inf, max(1, TOKENS_PER_DEVICE // context))
+        self.rows = copies * (rows or max(1, TOKENS_PER_DEVICE // context))
         self._loss = model.kernels.jit(model.loss)
 
     def score(

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from quillax import sharding
 from quillax.batch import PADDING, Tokens
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
@@ -55,13 +56,18 @@ class Engine:
     """Holds the compiled programs. Each `run` has its own cache, so runs may interleave."""
 
     def __init__(self, model: Transformer, tokenizer: Tokenizer) -> None:
-        self.model, self.end_of_text = model, tokenizer.end_of_text
+        # Rows are too few to split, so only the weights are sharded, wherever they lie.
+        self._whole = model.kernels.mesh and sharding.named(model.kernels.mesh)
+        self.model = model = model.clone(kernels=replace(model.kernels, mesh=None))
+        self.end_of_text = tokenizer.end_of_text
         allowed, is_end = np.zeros((2, model.vocab_size), bool)
         is_end[self.end_of_text] = True
         allowed[: tokenizer.vocab_size] = tokenizer.byte_lengths > 0
-        self._vocabulary = jax.device_put(Vocabulary(allowed | is_end, is_end))
+        self._vocabulary = Vocabulary(*jax.device_put((allowed | is_end, is_end)))
         self._prefill, self._decode = (
-            model.kernels.jit(functools.partial(program, model), donate_argnums=1)
+            model.kernels.jit(
+                functools.partial(program, model), donate_argnums=1, out_shardings=self._whole
+            )
             for program in (programs.prefill, programs.decode)
         )
 
@@ -77,7 +83,7 @@ class Engine:
         waiting = [(n, r) for n, r in enumerate(requests) if self._room(r)][::-1]
         if not waiting:
             return
-        cache = self._empty_cache([request for _, request in waiting], params)
+        cache = self._empty_cache([request for _, request in waiting])
         slots = [_IDLE] * len(cache.positions)
 
         while waiting or any(slot.remaining for slot in slots):
@@ -108,7 +114,7 @@ class Engine:
             return Update(slot.number, tokens[:-1], "stop")
         return Update(slot.number, tokens, None if slot.remaining else "length")
 
-    def _empty_cache(self, requests: list[Request], params: Params) -> Cache:
+    def _empty_cache(self, requests: list[Request]) -> Cache:
         """Decoding pays for the whole cache, so it is only as large as the requests need."""
         config, dtype = self.model.config, self.model.kernels.precision
         longest = max(len(request.prompt) + self._room(request) for request in requests)
@@ -116,7 +122,7 @@ class Engine:
         row_bytes = 2 * config.layers * config.key_heads * config.head_size * length * 4
         counts = [n for n in SLOT_COUNTS if n == 1 or n * row_bytes <= MAX_CACHE_BYTES]
         empty = Cache.empty(config, _bucket(len(requests), counts), length, dtype)
-        return jax.device_put(empty, params["final_norm"].sharding)  # Whole, on the same devices.
+        return jax.device_put(empty, self._whole or jax.local_devices()[0])
 
 
 def check_prompt(prompt: Sequence[int], context: int, name: str = "The prompt") -> None:

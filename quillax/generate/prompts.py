@@ -13,7 +13,7 @@ def read_prompts(path: PathLike) -> list[str]:
             if not isinstance(record, dict) or not isinstance(record.get("prompt"), str):
                 found = f"the fields {list(record)}" if isinstance(record, dict) else "no object"
                 raise InputError(
-                    f'{name}, line {line}: expected {{"prompt": "some text"}}, but found {found:.200}.'
+                    f'{name}, line {line}: expected {{"prompt": "text"}}, but found {found:.200}.'
                 )
             prompts.append(record["prompt"])
     if not prompts:

@@ -36,7 +36,7 @@ class Cache(NamedTuple):
             LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
             for _ in range(config.layers)
         )
-        return cls(layers, jnp.full((batch, slots), PADDING))
+        return cls(layers, jnp.full((batch, slots), PADDING, jnp.int32))
 
     def positions_with(self, positions: Int[Array, "batch sequence"]) -> Array:
         return _write(self.positions, positions, positions)
@@ -44,5 +44,5 @@ class Cache(NamedTuple):
 
 def _write(slots: Array, new: Array, positions: Array) -> Array:
     rows = jnp.arange(len(slots))[:, None]
-    padding_dropped = {"mode": "drop", "wrap_negative_indices": False}
-    return slots.at[rows, positions].set(new.astype(slots.dtype), **padding_dropped)
+    places = slots.at[rows, positions]
+    return places.set(new.astype(slots.dtype), mode="drop", wrap_negative_indices=False)

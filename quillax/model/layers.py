@@ -1,6 +1,7 @@
 """The small parts: linear layers, norms and dropout."""
 
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -36,7 +37,7 @@ class Part(nn.Module):
 
         return self.stored(name, nn.with_partitioning(initial, tuple(shape)))
 
-    def stored(self, name: str, initial: Callable[[Array], Array]) -> Array:
+    def stored(self, name: str, initial: Callable[[Array], Any]) -> Array:
         # `self.param` would trace the initialiser again on every call, only to check a shape.
         if self.has_variable("params", name):
             return nn.unbox(self.get_variable("params", name))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -41,7 +42,8 @@ class Rotary(Positions):
         size = self.config.head_size
         frequencies = (self.config.rope_base ** -(np.arange(0, size, 2) / size)).astype(np.float32)
         angles = positions[:, None, :, None].astype(jnp.float32) * frequencies
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        # Without the barrier, XLA works these out again for every head of every row.
+        cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
 
         def rotate(heads: Heads) -> Heads:
             a, b = jnp.split(heads, 2, axis=-1)

@@ -131,4 +131,6 @@ def unstacked(blocks: Params | list[Params]) -> list[Params]:
     if isinstance(blocks, list):
         return blocks
     leaves, tree = jax.tree.flatten(blocks)
-    return [tree.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+    return [
+        jax.tree.unflatten(tree, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)
+    ]

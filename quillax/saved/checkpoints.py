@@ -4,6 +4,8 @@ Orbax writes the folder `STEP`. The checkpoint exists once `STEP.json` lies besi
 checksum for each array.
 """
 
+import functools
+import importlib
 import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -11,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import msgspec
-import orbax.checkpoint as ocp
 from upath import UPath
 
 from quillax.console import log
@@ -25,6 +26,11 @@ class _Record(msgspec.Struct):
     checksums: dict[str, int]
 
 
+def orbax() -> Any:
+    """Imported on first use, so that a new run can do it while it compiles."""
+    return importlib.import_module("orbax.checkpoint")
+
+
 @jax.jit
 def checksums(tree: Tree) -> jax.Array:
     """Each array's bits, summed modulo 2^32, which no sharding can change."""
@@ -34,10 +40,14 @@ def checksums(tree: Tree) -> jax.Array:
 class Checkpoints:
     def __init__(self, folder: UPath, keep: int = 1) -> None:
         self.folder, self.keep = folder, keep
-        # Weights hardly compress, and trying would take cores from training.
-        self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
         self._background = ThreadPoolExecutor(1)
         self._saving: tuple[int, Future[None]] | None = None
+
+    @functools.cached_property
+    def _orbax(self) -> Any:
+        ocp = orbax()
+        # Weights hardly compress, and trying would take cores from training.
+        return ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
 
     def steps(self) -> list[int]:
         """The steps whose save was completed, oldest first."""
@@ -51,7 +61,7 @@ class Checkpoints:
         try:
             (self.folder / f"{step}.json").unlink(missing_ok=True)
             self._orbax.save(
-                str(self.folder / str(step)), args=ocp.args.PyTreeSave(tree), force=True
+                str(self.folder / str(step)), args=orbax().args.PyTreeSave(tree), force=True
             )
         except Exception as error:
             raise self._failure(step, error) from error
@@ -83,8 +93,8 @@ class Checkpoints:
 
     def _restore(self, step: int, like: Tree) -> Tree:
         expected = read_record(self.folder / f"{step}.json", _Record).checksums
-        placement = ocp.checkpoint_utils.construct_restore_args(like)
-        arguments = ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True)
+        placement = orbax().checkpoint_utils.construct_restore_args(like)
+        arguments = orbax().args.PyTreeRestore(like, restore_args=placement, partial_restore=True)
         tree = self._orbax.restore(str(self.folder / str(step)), args=arguments)
         for name, found in zip(_names(tree), checksums(tree).tolist(), strict=True):
             if found != expected.get(name):

@@ -17,7 +17,7 @@ class Feeder:
         self.sharding = sharding.named(mesh, None, "batch", "sequence")
         pieces = self.sharding.addressable_devices_indices_map(self.shape).values()
         own = np.zeros(self.shape[:2], bool)
-        for piece in pieces:
+        for piece in filter(None, pieces):
             own[piece[:2]] = True
         self.rows = np.flatnonzero(own.ravel()[: batches.size])
 

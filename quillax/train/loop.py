@@ -1,6 +1,7 @@
 """The training loop: step, log, validate, save, and stop cleanly."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from quillax.evaluate.perplexity import Score, Scorer
 from quillax.generate.engine import Engine, Request
 from quillax.generate.options import Sampling
 from quillax.model import Params, Transformer, parameter_count
-from quillax.saved.checkpoints import Checkpoints
+from quillax.saved.checkpoints import Checkpoints, orbax
 from quillax.saved.run_folder import Run, RunFolder, TrainResult
 from quillax.train.feeder import Feeder
 from quillax.train.metrics import MetricsLog, Row
@@ -92,7 +93,7 @@ class Loop:
                 is_last, stopping = step == last_step, bool(self.stop.signal_number)
                 save_due |= is_last or stopping or step % settings.save_every == 0
                 validating = is_last or step % settings.eval_every == 0
-                if not (save_due or validating):
+                if not (save_due or validating or metrics.loss.is_ready()):
                     continue
                 row, unread = monitor.read(step, metrics, report, is_last=is_last), None
                 try:
@@ -113,14 +114,17 @@ class Loop:
             step, donate_argnums=0, out_shardings=(self.shardings, None)
         )
         inputs = StepInputs.at(self.config, 1, self.run.steps)
-        return program.lower(self.abstract, self.feeder.at(1), inputs).compile()
+        lowered = program.lower(self.abstract, self.feeder.at(1), inputs)
+        Background(orbax)  # Only tracing needs the interpreter.
+        return lowered.compile()
 
     def _restore_or_start(self) -> tuple[int, TrainState]:
         if restored := self.checkpoints.restore_newest(self.abstract._asdict()):
             log.info(f"Resuming from step {restored[0]}.")
             return restored[0], TrainState(**restored[1])
         start = functools.partial(initial_state, self.model, self.config.optimizer)
-        return 0, jax.jit(start, out_shardings=self.shardings)(key_data(self.config.train.seed))
+        program = self.model.kernels.jit(start, out_shardings=self.shardings)
+        return 0, program(key_data(self.config.train.seed))
 
     def _validate(self, params: Params, step: int) -> Row:
         if not self.held_out:
@@ -130,9 +134,7 @@ class Loop:
             for source in self.held_out
         ]
         self.score = score = Score.mixed(scores, [source.weight for source in self.held_out])
-        log.info(
-            f"step {step:,}: validation loss {score.loss:.4f}, {score.bits_per_byte:.4f} bits a byte"
-        )
+        log.info(f"step {step:,}: val loss {score.loss:.4f}, {score.bits_per_byte:.4f} bits a byte")
         row: Row = {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte}
         if len(scores) > 1:
             row["val_loss_by_source"] = {
@@ -144,7 +146,6 @@ class Loop:
 
     def _sample(self, params: Params) -> str:
         tokenizer = self.run.tokenizer
-        # A single row cannot be split by hand, so the compiler places everything.
-        model = self.model.clone(kernels=self.model.kernels.unsharded())
+        model = self.model.clone(kernels=replace(self.model.kernels, usage="once"))
         updates = Engine(model, tokenizer).run(params, [Request(tokenizer.encode("\n"), SAMPLE)])
         return tokenizer.decode(token for update in updates for token in update.token_ids)

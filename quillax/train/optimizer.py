@@ -3,7 +3,7 @@
 from typing import Any
 
 import optax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from quillax import sharding
 from quillax.config import OptimizerConfig
@@ -11,19 +11,21 @@ from quillax.model import Params, Transformer
 from quillax.model.weights import Weight, map_weights
 from quillax.train.muon import orthogonalized_on_mesh
 
+Scalar = Any  # A float, or a traced array of one.
+
 BASE_WIDTH = 256
 
 # Each group's rate at the base width, as a multiple of the hidden matrices' rate.
 RELATIVE_RATES = {
-    "muon": {"hidden": 1.0, "embedding": 4.0, "head": 0.07, "vector": 0.6},
-    "adamw": {"hidden": 1.0, "embedding": 30.0, "head": 0.7, "vector": 4.0},
+    "muon": {"hidden": 1.0, "embedding": 4.0, "head": 0.1, "vector": 0.6},
+    "adamw": {"hidden": 1.0, "embedding": 50.0, "head": 1.5, "vector": 10.0},
 }
 
 
 def make_optimizer(
-    model: Transformer, config: OptimizerConfig, learning_rate: ArrayLike, weight_decay: ArrayLike
+    model: Transformer, config: OptimizerConfig, learning_rate: Scalar, weight_decay: Scalar
 ) -> optax.GradientTransformation:
-    """An optax optimizer for `model`. The rate and the decay may be traced values."""
+    """An optax optimizer for `model`."""
     groups = map_weights(_group, model)
     groups["head" if "head" in groups else "embedding"] = "head"
 

@@ -1,5 +1,7 @@
 """From settings and a folder to a finished run: check everything, then start the loop."""
 
+import math
+
 import jax
 
 from quillax import sharding
@@ -10,6 +12,7 @@ from quillax.data.corpus import open_corpus
 from quillax.errors import InputError
 from quillax.files import PathLike
 from quillax.model import Kernels, Transformer, parameter_count
+from quillax.model.kernels import set_up
 from quillax.saved.run_folder import Run, RunFolder, TrainResult
 from quillax.train import plan, resume
 from quillax.train.loop import Loop
@@ -25,11 +28,12 @@ class Trainer:
         """Train to the end, or to step `stop_after` with the schedule unchanged."""
         if stop_after is not None and stop_after < 1:
             raise InputError(f"stop-after is {stop_after}, but steps are counted from 1.")
+        set_up()
         earlier = self.folder.existing_run()
         config = resume.continued(self.config, earlier) if earlier else self.config
         mesh_shape = sharding.mesh_shape(config.mesh, config.model, jax.device_count())
         kernels = Kernels.tuned(
-            sharding.make_mesh(mesh_shape, jax.devices()), config.train.precision
+            config.model, sharding.make_mesh(mesh_shape), config.train.precision
         )
         config = config.resolved().updated({"train": {"precision": kernels.precision}})
 
@@ -54,9 +58,10 @@ class Trainer:
                 if self.folder.existing_run():
                     raise InputError(f"Another job has just started a run in {self.folder.path}.")
                 self.folder.write(run)
+            devices = f"{math.prod(mesh_shape)} x {jax.devices()[0].device_kind}"
             log.info(
                 f"{parameter_count(model):,} parameters; {steps:,} steps of {batches.size} x "
-                f"{batches.context} tokens; {jax.device_count()} x {jax.devices()[0].device_kind}"
+                f"{batches.context} tokens; {devices}"
             )
             for source, epochs in zip(corpus.sources, batches.epochs(steps), strict=True):
                 log.info(f"{source.name}: {len(source.tokens):,} tokens, {epochs:.3g} epochs")

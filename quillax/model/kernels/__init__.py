@@ -2,5 +2,6 @@
 
 from quillax.model.kernels.attention import Mask
 from quillax.model.kernels.choice import Kernels
+from quillax.model.kernels.hardware import set_up
 
-__all__ = ["Kernels", "Mask"]
+__all__ = ["Kernels", "Mask", "set_up"]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from quillax import sharding
-from quillax.config import Precision
+from quillax.config import ModelConfig, Precision
 from quillax.model.kernels import attention, cross_entropy, hardware, matmul
 from quillax.model.kernels.attention import Keys, Mask, Queries
 
@@ -24,17 +24,15 @@ class Kernels:
     platform: str = "cpu"
     has_cudnn: bool = False
     mesh: Mesh | None = None
+    usage: hardware.Usage = "heavy"
 
     @classmethod
-    def tuned(cls, mesh: Mesh, precision: Precision | None = None) -> "Kernels":
-        """The fastest kernels for the mesh's devices."""
-        hardware.keep_compiled_programs()
+    def tuned(cls, model: ModelConfig, mesh: Mesh, precision: Precision | None = None) -> "Kernels":
+        """The fastest kernels for a model on the mesh's devices."""
         device = mesh.local_devices[0]
         precision = precision or ("bfloat16" if hardware.has_bfloat16(device) else "float32")
-        return cls(precision, device.platform, hardware.has_cudnn_attention(device), mesh)
-
-    def unsharded(self) -> "Kernels":
-        return replace(self, mesh=None)
+        usage: hardware.Usage = "light" if model.layers * model.width**2 <= 2**14 else "heavy"
+        return cls(precision, device.platform, hardware.has_cudnn_attention(device), mesh, usage)
 
     def describe(self, head_size: int) -> str:
         """The choice for training, with the reason if it is not the fastest."""
@@ -51,7 +49,7 @@ class Kernels:
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit` with this platform's compiler options, which only an outermost jit takes."""
-        tuning = hardware.compiler_options(self.platform, self.precision)
+        tuning = hardware.compiler_options(self.platform, self.usage)
         return jax.jit(function, compiler_options=tuning, **options)
 
     def matmul(self, a: Array, b: Array, *, float32_result: bool = False) -> Array:
@@ -63,9 +61,13 @@ class Kernels:
         return matmul.bfloat16(a, b, jnp.float32 if float32_result else jnp.bfloat16)
 
     def linear(
-        self, x: Float[Array, "... inputs"], weight: Float[Array, "outputs inputs"], **options: bool
+        self,
+        x: Float[Array, "... inputs"],
+        weight: Float[Array, "outputs inputs"],
+        *,
+        float32_result: bool = False,
     ) -> Float[Array, "... outputs"]:
-        product = functools.partial(self.matmul, **options)
+        product = functools.partial(self.matmul, float32_result=float32_result)
         if self.mesh is not None and sharding.shards(self.mesh, "sequence") > 1:
             # Two split axes cannot merge into one without moving data.
             return jax.vmap(product, in_axes=(0, None))(x, weight)

@@ -60,5 +60,6 @@ def _cpu_product(a: Array, b: Array) -> Array:
     batch = a.shape[:-2]
     if batch:
         a, b = a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:])
-    product = _product(*jax.lax.optimization_barrier((a, b)), jnp.float32)
+    a, b = jax.lax.optimization_barrier((a, b))
+    product = _product(a, b, jnp.float32)
     return jax.lax.optimization_barrier(product).reshape(*batch, -1, b.shape[-2])[..., :rows, :]

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+STANDARD_LIBRARY = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
+
+.PHONY: demo test lint
+
+demo: $(VENV)/has-base
+	$(BIN)/quillax train runs/demo --preset small --data "$(STANDARD_LIBRARY)/*.py"
+	$(BIN)/quillax generate runs/demo --prompt 'def ' --temperature 0.7
+
+test: $(VENV)/has-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

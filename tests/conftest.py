@@ -1,0 +1,55 @@
+import logging
+import os
+
+import pytest
+from hypothesis import settings
+
+# Before JAX is imported. Child processes get one device unless a test asks for more.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory, worker_id):
+    """One cache for all workers, so that each program is compiled once."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["QUILLAX_CACHE"] = str((base if worker_id == "master" else base.parent) / "cache")
+    from quillax.model.kernels import set_up
+
+    set_up()
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    from tests.helpers import prose
+
+    path = tmp_path_factory.mktemp("text") / "prose.txt"
+    path.write_text(prose(20_000), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained_run(tmp_path_factory, text_file):
+    """A finished run, and its result. Tests must not change it."""
+    import quillax
+    from tests.helpers import toy_config
+
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    return folder, quillax.Trainer(toy_config(text_file, train={"steps": 60}), folder).fit()
+
+
+@pytest.fixture
+def compilations(caplog):
+    """A function that lists the programs compiled since it was last called."""
+    import jax
+
+    def take():
+        found = [message for message in caplog.messages if message.startswith("Compiling")]
+        caplog.clear()
+        return found
+
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        yield take
