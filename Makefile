@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 STANDARD_LIBRARY = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
 
-.PHONY: demo test lint
+.PHONY: demo test test-buckets lint
 
 demo: $(VENV)/has-base
 	$(BIN)/quillax train runs/demo --preset small --data "$(STANDARD_LIBRARY)/*.py"
@@ -11,6 +11,10 @@ demo: $(VENV)/has-base
 
 test: $(VENV)/has-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+# Needs SeaweedFS's `weed` on PATH.
+test-buckets: $(VENV)/has-dev $(VENV)/has-s3
+	$(BIN)/pytest -q tests/buckets
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     )
     from quillax.data.preparation import prepare
     from quillax.data.tokenizer import Tokenizer, load_tokenizer
+    from quillax.data.tokenizer_training import train_tokenizer
     from quillax.errors import DivergedError, InputError, QuillaxError, Stopped
     from quillax.generate.options import Completion
     from quillax.language_model import LanguageModel, load
@@ -29,6 +30,7 @@ _NAMES = {
     "config": "Config DataConfig MeshConfig ModelConfig OptimizerConfig TrainConfig",
     "data.preparation": "prepare",
     "data.tokenizer": "Tokenizer load_tokenizer",
+    "data.tokenizer_training": "train_tokenizer",
     "errors": "DivergedError InputError QuillaxError Stopped",
     "generate.options": "Completion",
     "language_model": "LanguageModel load",

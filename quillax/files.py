@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ Record = TypeVar("Record")
 
 RUN_MARKER = "quillax-run.json"
 DATA_MARKER = "quillax-data.json"
+_STORAGE_CLIENTS = {"aiohttp", "aiobotocore", "botocore", "gcsfs", "google"}
 _EXTRA_FOR_SCHEME = {"http": None, "https": None, "s3": "s3", "gs": "gcs"}
 
 
@@ -37,7 +39,9 @@ def as_path(location: PathLike) -> UPath:
     if scheme not in _EXTRA_FOR_SCHEME:
         raise InputError(f"Cannot read {scheme}:// addresses. {suggest(scheme, _EXTRA_FOR_SCHEME)}")
     try:
-        path = UPath(text)
+        # Other jobs write to buckets too, so no listing is remembered.
+        options = _web_options() if scheme.startswith("http") else {"use_listings_cache": False}
+        path = UPath(text, **options)
         _ = path.fs
     except ImportError:
         extra = _EXTRA_FOR_SCHEME[scheme]
@@ -45,6 +49,14 @@ def as_path(location: PathLike) -> UPath:
             f"{scheme}:// needs an extra. In the Quillax checkout, run: pip install '.[{extra}]'"
         ) from None
     return path
+
+
+def _web_options() -> dict[str, Any]:
+    import aiohttp
+
+    # aiohttp would otherwise ignore proxies, and end every download after five minutes.
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=60, sock_read=300)
+    return {"client_kwargs": {"timeout": timeout, "trust_env": True}}
 
 
 def is_local(path: UPath) -> bool:
@@ -72,8 +84,8 @@ def reading(location: PathLike) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise InputError(f"{shown(location)} was not found. Check the path.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {shown(location)}: {error.strerror or error}") from None
+    except Exception as error:
+        raise InputError(f"Cannot read {shown(location)}: {_storage_fault(error)}") from None
 
 
 @contextlib.contextmanager
@@ -81,11 +93,20 @@ def writing(location: PathLike, remedy: str = "") -> Iterator[None]:
     """Report a failure to write by its place and cause. Only a forbidden place is bad input."""
     try:
         yield
-    except OSError as error:
+    except Exception as error:
+        message = f"Cannot write {shown(location)}: {_storage_fault(error)}. {remedy}".rstrip()
         forbidden = isinstance(error, PermissionError | NotADirectoryError | FileNotFoundError)
-        kind = InputError if forbidden or error.errno == errno.EROFS else QuillaxError
-        message = f"Cannot write {shown(location)}: {error.strerror or error}. {remedy}"
-        raise kind(message.rstrip()) from None
+        read_only = getattr(error, "errno", None) == errno.EROFS
+        raise (InputError if forbidden or read_only else QuillaxError)(message) from None
+
+
+def _storage_fault(error: Exception) -> str:
+    """What a disk or a server said, without any signature. Other errors are raised again."""
+    from_client = type(error).__module__.partition(".")[0] in _STORAGE_CLIENTS
+    if isinstance(error, BrokenPipeError) or not (from_client or isinstance(error, OSError)):
+        raise error
+    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return re.sub(r"\?[^\s']+", "", cause.partition("\n")[0])
 
 
 def open_stream(location: str, *, seekable: bool = False) -> IO[bytes]:
@@ -99,11 +120,16 @@ def open_stream(location: str, *, seekable: bool = False) -> IO[bytes]:
 
 def claim_folder(folder: UPath, marker: str, purpose: str) -> None:
     """Refuse a destination that holds anything but earlier work of the same kind."""
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise InputError(f"{folder} is a file. Name a new or empty folder for {purpose}.")
-    names = [entry.name for entry in folder.iterdir()]
+    if folder.protocol.startswith("http"):
+        raise InputError(
+            f"{shown(folder)} is a web address. Name a folder or a bucket for {purpose}."
+        )
+    with reading(folder):
+        if not folder.exists():
+            return
+        if not folder.is_dir():
+            raise InputError(f"{folder} is a file. Name a new or empty folder for {purpose}.")
+        names = [entry.name for entry in folder.iterdir()]
     foreign = [name for name in names if not name.startswith(".") and name != "lost+found"]
     if foreign and marker not in names:
         raise InputError(

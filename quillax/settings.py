@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 from msgspec import Meta
+from upath import UPath
 
 from quillax.errors import InputError, suggest
 
@@ -51,7 +52,7 @@ class Setting(NamedTuple):
             item = self._replace(kind=typing.get_args(self.kind)[0])
             return tuple(item.check(each, prefix) for each in items)
         plain = value.item() if hasattr(value, "dtype") else value
-        if isinstance(plain, os.PathLike):
+        if isinstance(plain, os.PathLike | UPath):
             plain = str(plain)
         elif isinstance(plain, str) and {int, float} & set(_parts(self.kind)):
             plain = _number(plain)

@@ -9,11 +9,18 @@ from types import FrameType
 from typing import NoReturn
 
 from quillax import __version__
-from quillax.cli import evaluate, generate, train
+from quillax.cli import evaluate, generate, inspect, prepare, tokenizer, train
 from quillax.cli.flags import Parser
 from quillax.errors import QuillaxError, Stopped
 
-VERBS = {"train": train, "generate": generate, "eval": evaluate}
+VERBS = {
+    "train": train,
+    "generate": generate,
+    "eval": evaluate,
+    "prepare": prepare,
+    "tokenizer": tokenizer,
+    "inspect": inspect,
+}
 
 
 def make_parser() -> Parser:

@@ -3,18 +3,18 @@
 import argparse
 
 import quillax
-from quillax.cli.flags import Flags, add_action, add_model, add_settings, given, print_result
+from quillax.cli.flags import Flags, add_action, add_data, add_model, count, given, print_result
 from quillax.config import DataConfig
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--context", metavar="N", type=int, help="By default, the model's.")
+    parser.add_argument("--context", metavar="N", type=count, help="By default, the model's.")
     parser.add_argument(
-        "--stride", metavar="N", type=int, help="Tokens between windows. By default, the context."
+        "--stride", metavar="N", type=count, help="Tokens between windows. By default, the context."
     )
     add_action(parser, _evaluate)
-    add_settings(parser, DataConfig, only={"paths", "text_key", "encoding"})
+    add_data(parser)
 
 
 def _evaluate(flags: Flags) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from quillax.config import SECTIONS
+from quillax.config import SECTIONS, DataConfig
 from quillax.errors import InputError, suggest
 from quillax.settings import Setting, settings_of
 
@@ -62,6 +62,17 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         metavar="float32|bfloat16",
         help="Type of matrix products. By default bfloat16 where the hardware has it.",
     )
+
+
+def add_data(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, DataConfig, {"paths", "text_key", "encoding"})
+
+
+def count(text: str) -> int:
+    """A whole number, which may be written as 1e9."""
+    if not (number := float(text)).is_integer():
+        raise ValueError(text)
+    return int(number)
 
 
 def add_settings(

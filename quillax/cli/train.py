@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 
 import quillax
-from quillax.cli.flags import Flags, add_action, add_settings, given_sections, print_result
+from quillax.cli.flags import Flags, add_action, add_settings, count, given_sections, print_result
 from quillax.config import SECTIONS, Config
 from quillax.presets import DEFAULT_PRESET, preset_names
 
@@ -20,7 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--config", metavar="FILE.toml", help="Settings that override the preset.")
     parser.add_argument(
-        "--stop-after", metavar="STEP", type=int, help="Save and stop at this step."
+        "--stop-after", metavar="STEP", type=count, help="Save and stop at this step."
     )
     add_action(parser, _train)
     for section in SECTIONS.values():

@@ -51,6 +51,17 @@ def read_pieces(
                 yield from _pieces(text[at : at + PIECE_CHARACTERS] for at in starts)
 
 
+def sample_pieces(files: list[SourceFile], config: DataConfig, size: int) -> Iterator[bytes]:
+    """About `size` bytes of text, from the start of each file in proportion to its size."""
+    total, allowance = sum(file.size for file in files), 0.0
+    for file in files:
+        allowance += size * (file.size / total if total else 1 / len(files))
+        for text, _ in read_pieces(file, config) if allowance > 0 else ():
+            yield text
+            if (allowance := allowance - len(text)) <= 0:
+                break
+
+
 def _text_chunks(
     stream: IO[bytes], file: SourceFile, encoding: str, advance: Advance
 ) -> Iterator[str]:

@@ -118,7 +118,6 @@ class _Job:
                 _Job(folder, list(self.held_out), config, self.tokenizer).run()
             tokenize_units(units[shard_index::num_shards])
 
-            self.folder.fs.invalidate_cache()
             written = [unit.parts() for unit in units]
             manifest.parts = [part for parts in written for part in parts]
             if waiting := sum(not (parts and parts[-1].ends_unit) for parts in written):

@@ -3,6 +3,7 @@
 import glob
 import os
 import posixpath
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -118,6 +119,7 @@ def _add_folder(found: Found, folder: UPath) -> None:
         file
         for name in sorted(entries)
         if (file := _source_file(f"{str(folder).rstrip('/')}/{name}", entries[name])).kind
+        and entries[name]["type"] == "file"
         and own.isdisjoint(_ancestors(name))
     ]
     # nanoGPT leaves its input text and its script beside the tokens made from them.
@@ -163,4 +165,5 @@ def _walk(folder: UPath) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _source_file(location: str, info: dict[str, Any]) -> SourceFile:
     version = " ".join(str(info[key]) for key in _VERSION_KEYS if key in info)
-    return SourceFile(location, info["size"] or 0, version)
+    # A server that tells no version is read afresh each time.
+    return SourceFile(location, info["size"] or 0, version or uuid.uuid4().hex)

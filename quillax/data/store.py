@@ -116,7 +116,7 @@ class Store:
             return "its token type does not suit its vocabulary"
         parts = self.folder / PARTS_FOLDER
         with reading(parts):
-            listing = parts.fs.ls(parts.path, detail=True, refresh=True)
+            listing = parts.fs.ls(parts.path, detail=True)
         sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in listing}
         for part in self.manifest.parts:
             for file in self.tokens(part), self.index(part):

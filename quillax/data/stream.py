@@ -2,6 +2,7 @@
 
 import functools
 import mmap
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -11,7 +12,8 @@ import numpy as np
 from quillax.errors import InputError
 from quillax.files import as_path, reading, shown
 
-MAX_OPEN_FILES = 200
+# Each map holds a file open, and a process may have only so many. Further files are read.
+MAX_MAPPED_FILES = 100
 REQUESTS_AT_ONCE = 32
 
 
@@ -32,14 +34,20 @@ class ArrayFile(NamedTuple):
         first = self.offset + start * self.dtype.itemsize
         size = count * self.dtype.itemsize
         with reading(self.location):
-            path = as_path(self.location)
-            content = path.fs.cat_file(path.path, first, first + size) if size else b""
+            content = self._bytes(first, size) if size else b""
         if len(content) != size:
             raise InputError(
                 f"{shown(self.location)} gave {len(content):,} bytes where {size:,} were asked "
                 "for. It has changed, or its server cannot send part of a file."
             )
         return np.frombuffer(content, self.dtype)
+
+    def _bytes(self, first: int, size: int) -> bytes:
+        if self.is_remote:
+            path = as_path(self.location)
+            return path.fs.cat_file(path.path, first, first + size)
+        with open(self.location, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, first)
 
     def mapped(self) -> np.ndarray:
         with reading(self.location), open(self.location, "rb") as file:
@@ -57,7 +65,7 @@ class Stream:
         self.files, self.spans = files, spans.reshape(-1, 3)[spans.reshape(-1, 3)[:, 2] > 0]
         self._ends = np.cumsum(self.spans[:, 2])
         self._is_remote = any(file.is_remote for file in files)
-        self._mapped = functools.lru_cache(MAX_OPEN_FILES)(lambda number: files[number].mapped())
+        self._mapped = functools.cache(lambda number: files[number].mapped())
 
     def __len__(self) -> int:
         return int(self._ends[-1]) if len(self._ends) else 0
@@ -77,20 +85,22 @@ class Stream:
             rows, at, wanted = rows[more], (at + taken)[more], (wanted - taken)[more]
         table = np.concatenate(ranges)
         table = table[np.argsort(table[:, 0], kind="stable"), 1:]
-        return self._read(table).reshape(len(starts), length)
+        return self._read(table.tolist()).reshape(len(starts), length)
 
     def blocks(self, size: int = 2**18) -> Iterator[np.ndarray]:
         """The whole sequence, in order."""
         for start in range(0, len(self), size):
             yield self.windows(np.array([start]), min(size, len(self) - start))[0]
 
-    def _read(self, ranges: np.ndarray) -> np.ndarray:
+    def _read(self, ranges: list[list[int]]) -> np.ndarray:
         if self._is_remote:
             with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-                pieces = list(pool.map(lambda r: self.files[r[0]].read(*r[1:]), ranges.tolist()))
-            return np.concatenate(pieces).astype(np.int32)
-        tokens, at = np.empty(ranges[:, 2].sum(), np.int32), 0
-        for file, start, count in ranges.tolist():
-            tokens[at : at + count] = self._mapped(file)[start : start + count]
-            at += count
-        return tokens
+                pieces = list(pool.map(self._piece, *zip(*ranges, strict=True)))
+        else:
+            pieces = [self._piece(*each) for each in ranges]
+        return np.concatenate(pieces, dtype=np.int32)
+
+    def _piece(self, file: int, start: int, count: int) -> np.ndarray:
+        if self._is_remote or file >= MAX_MAPPED_FILES:
+            return self.files[file].read(start, count)
+        return self._mapped(file)[start : start + count]

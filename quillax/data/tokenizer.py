@@ -77,7 +77,7 @@ class Tokenizer:
 
     @functools.cached_property
     def is_bytes(self) -> bool:
-        return self.tokens[:256] == _SINGLE_BYTES and not any(self.tokens[256:])
+        return self.tokens[:256] == SINGLE_BYTES and not any(self.tokens[256:])
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -119,7 +119,7 @@ class Tokenizer:
         return Tokenizer, (self.name, self.pattern, self.tokens, self.special)
 
 
-_SINGLE_BYTES = [bytes([value]) for value in range(256)]
+SINGLE_BYTES = [bytes([value]) for value in range(256)]
 
 
 def to_utf8(text: str) -> bytes:
@@ -146,7 +146,7 @@ def split_blank_runs(text: str) -> Iterator[str]:
 def load_tokenizer(source: PathLike) -> Tokenizer:
     """`bytes`, a tiktoken name, a saved tokenizer, or a run or prepared folder."""
     if source == "bytes":
-        return Tokenizer.from_tokens("bytes", _SINGLE_BYTES)
+        return Tokenizer.from_tokens("bytes", SINGLE_BYTES)
     if source in STOCK_SIZES:
         return _stock(str(source))
     path = as_path(source)
@@ -155,7 +155,7 @@ def load_tokenizer(source: PathLike) -> Tokenizer:
         raise InputError(f"The tokenizer {source} is neither a known name nor a path. {advice}")
     saved = read_record(path / VOCABULARY_FILE if path.is_dir() else path, _Vocabulary)
     end_of_text = saved.special.get(END_OF_TEXT, -1)
-    if not (0 <= end_of_text < len(saved.tokens) and set(_SINGLE_BYTES) <= set(saved.tokens)):
+    if not (0 <= end_of_text < len(saved.tokens) and set(SINGLE_BYTES) <= set(saved.tokens)):
         raise InputError(f"{path} is damaged: it lacks the end-of-text token or a single byte.")
     return Tokenizer(saved.name, saved.pattern, saved.tokens, saved.special)
 

@@ -122,7 +122,6 @@ class Checkpoints:
                 entry.fs.rm(entry.path, recursive=True)
 
     def _entries(self) -> list[UPath]:
-        self.folder.fs.invalidate_cache()
         return list(self.folder.iterdir()) if self.folder.exists() else []
 
     def _failure(self, step: int, error: BaseException) -> QuillaxError:

@@ -90,8 +90,11 @@ class RunFolder:
     def write(self, run: Run) -> None:
         settings = run.config.to_dict()
         data = settings["data"]
-        data["paths"] = [shown(path) for path in data["paths"]]
-        data |= {key: shown(value) for key, value in data.items() if isinstance(value, str)}
+        # Absolute, so that `inspect batch` finds the data from anywhere.
+        data["paths"] = [shown(as_path(path)) for path in data["paths"]]
+        if isinstance(data["validation"], str):
+            data["validation"] = shown(as_path(data["validation"]))
+        data["tokenizer"] = data["tokenizer"] and shown(data["tokenizer"])
         versions = {}
         for name in _RECORDED_PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):

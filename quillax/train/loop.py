@@ -98,7 +98,7 @@ class Loop:
                 row, unread = monitor.read(step, metrics, report, is_last=is_last), None
                 try:
                     if validating and not stopping:
-                        row |= self._validate(state.params, step)
+                        row |= self._validate(state.params, step) | self._epochs(step)
                         monitor.restart_clock()
                 finally:  # Whatever ends a validation, the steps before it are kept.
                     monitor.write(row, always=validating)
@@ -143,6 +143,11 @@ class Loop:
             for source, each in zip(self.held_out, scores, strict=True):
                 log.info(f"  {source.name}: loss {each.loss:.4f}")
         return row
+
+    def _epochs(self, step: int) -> Row:
+        batches = self.feeder.batches
+        names = (source.name for source in batches.corpus.sources)
+        return {"epochs_by_source": dict(zip(names, batches.epochs(step), strict=True))}
 
     def _sample(self, params: Params) -> str:
         tokenizer = self.run.tokenizer

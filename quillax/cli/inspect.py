@@ -1,0 +1,62 @@
+"""Show how text splits into tokens, or what a step's batch holds."""
+
+import argparse
+
+import quillax
+from quillax.cli.flags import Flags, add_action, add_data, add_settings, count, given, print_json
+from quillax.config import DataConfig
+from quillax.errors import InputError
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    views = parser.add_subparsers(required=True, metavar="VIEW")
+
+    tokens = views.add_parser("tokens", help="A text's tokens, or each source's bytes a token.")
+    tokens.add_argument("model", metavar="MODEL", help="A run, or anything data.tokenizer takes.")
+    tokens.add_argument("--text", "--prompt", metavar="TEXT", help="The text to split.")
+    add_action(tokens, _tokens)
+    add_data(tokens)
+
+    batch = views.add_parser("batch", help="The rows that a run reads at any step.")
+    batch.add_argument("run", metavar="RUN", help="A run folder.")
+    batch.add_argument("--step", metavar="N", type=count, default=1, help="Counted from 1.")
+    add_action(batch, _batch)
+    add_settings(batch, DataConfig, {"paths"})
+
+
+def _tokens(flags: Flags) -> None:
+    from quillax.inspection import density, spelling
+
+    config = DataConfig(**given(flags, DataConfig))
+    if flags.text is None and not config.paths:
+        raise InputError("Give --text to split, or --data to measure.")
+    tokenizer = quillax.load_tokenizer(flags.model)
+    ids = tokenizer.encode(flags.text or "")
+    pieces = [spelling(tokenizer, [token]) for token in ids]
+    sources = [density(tokenizer, path, config) for path in config.paths]
+    if flags.json:
+        print_json({"token_ids": ids, "pieces": pieces, "sources": sources})
+        return
+    for token, piece in zip(ids, pieces, strict=True):
+        print(f"{token:7}  {_quoted(piece)}")
+    for each in sources:
+        print(
+            f"{each.source}: {each.bytes_per_token:.3f} bytes a token, "
+            f"{each.tokens_per_character:.3f} tokens a character, in {each.bytes:,} bytes"
+        )
+
+
+def _batch(flags: Flags) -> None:
+    from quillax.inspection import batch_of
+
+    rows = batch_of(flags.run, flags.step, DataConfig(**given(flags, DataConfig)).paths)
+    if flags.json:
+        print_json({"step": flags.step, "rows": rows})
+        return
+    for number, row in enumerate(rows):
+        print(f"{number:4}  {row.source}  {_quoted(row.text)}")
+
+
+def _quoted(text: str) -> str:
+    """On one line, and with nothing that a terminal would obey."""
+    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) + '"'

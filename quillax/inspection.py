@@ -1,0 +1,83 @@
+"""A look at what the model is fed. This module does not import JAX."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quillax.config import DataConfig
+from quillax.data.batches import Batches
+from quillax.data.corpus import open_corpus, open_tokens
+from quillax.data.documents import sample_pieces
+from quillax.data.sources import find
+from quillax.data.tokenizer import Tokenizer
+from quillax.errors import InputError
+from quillax.files import PathLike, shown
+from quillax.saved.run_folder import RunFolder
+from quillax.train.resume import check_same_data
+
+SAMPLE_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Density:
+    """How well a tokenizer packs a sample of one source."""
+
+    source: str
+    characters: int
+    bytes: int
+    tokens: int
+    bytes_per_token: float
+    tokens_per_character: float
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row of a batch: its inputs, and then its last target."""
+
+    source: str
+    token_ids: list[int]
+    text: str
+
+
+def spelling(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """The text of these ids, with special tokens named and broken characters as escapes."""
+    names = {number: name.encode() for name, number in tokenizer.special.items()}
+    content = b"".join(names.get(token) or tokenizer.tokens[token] for token in ids)
+    return content.decode(errors="backslashreplace")
+
+
+def density(tokenizer: Tokenizer, path: str, config: DataConfig) -> Density:
+    found = find([path])
+    if found.documents:
+        pieces = sample_pieces(found.documents, config, SAMPLE_BYTES)
+        blocks = (np.array(tokenizer.encode(piece.decode()), int) for piece in pieces)
+    else:
+        stored = itertools.islice(open_tokens([path], config, tokenizer).blocks(), 16)
+        blocks = (block[block != tokenizer.end_of_text] for block in stored)
+    characters = size = tokens = 0
+    for block in blocks:
+        content = np.frombuffer(tokenizer.decode_bytes(block.tolist()), np.uint8)
+        characters += int(np.sum(content >> 6 != 0b10))  # All but UTF-8's continuation bytes.
+        size, tokens = size + len(content), tokens + len(block)
+    if not characters:
+        raise InputError(f"{shown(path)} is empty: it holds no text.")
+    return Density(shown(path), characters, size, tokens, size / tokens, tokens / characters)
+
+
+def batch_of(run_folder: PathLike, step: int, paths: tuple[str, ...] = ()) -> list[Example]:
+    """What a run reads at a step. `paths` says where its data is, if that has moved."""
+    if not 1 <= step <= 10**12:
+        raise InputError(f"step is {step:,}, but must be from 1 to 10^12.")
+    run = RunFolder(run_folder).read()
+    corpus = open_corpus(
+        replace(run.config.data, paths=paths or run.config.data.paths), run.tokenizer
+    )
+    check_same_data(corpus, run)
+    batches = Batches(corpus, run.config)
+    tokens, targets = batches.at(step)
+    rows = np.c_[tokens.ids, targets[:, -1]].tolist()
+    return [
+        Example(corpus.sources[source].name, ids, spelling(run.tokenizer, ids))
+        for source, ids in zip(batches.places(step)[0], rows, strict=True)
+    ]
