@@ -45,7 +45,7 @@ class ArrayFile(NamedTuple):
     def _bytes(self, first: int, size: int) -> bytes:
         if self.is_remote:
             path = as_path(self.location)
-            return path.fs.cat_file(path.path, first, first + size)
+            return path.fs.cat_file(path.path, start=first, end=first + size)
         with open(self.location, "rb", buffering=0) as file:
             return os.pread(file.fileno(), size, first)
 
