@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from quillax.config import (
+        ClusterConfig,
         Config,
         DataConfig,
         MeshConfig,
@@ -22,12 +23,13 @@ if TYPE_CHECKING:
     from quillax.generate.options import Completion
     from quillax.language_model import LanguageModel, load
     from quillax.saved.run_folder import TrainResult
+    from quillax.train.origin import inherited
     from quillax.train.trainer import Trainer
 
 __version__ = "0.1.0.dev0"
 
 _NAMES = {
-    "config": "Config DataConfig MeshConfig ModelConfig OptimizerConfig TrainConfig",
+    "config": "ClusterConfig Config DataConfig MeshConfig ModelConfig OptimizerConfig TrainConfig",
     "data.preparation": "prepare",
     "data.tokenizer": "Tokenizer load_tokenizer",
     "data.tokenizer_training": "train_tokenizer",
@@ -35,6 +37,7 @@ _NAMES = {
     "generate.options": "Completion",
     "language_model": "LanguageModel load",
     "saved.run_folder": "TrainResult",
+    "train.origin": "inherited",
     "train.trainer": "Trainer",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -1,6 +1,9 @@
 """Every setting of a training run. Flags, TOML keys, help and checks all come from here."""
 
 import dataclasses
+import functools
+import itertools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +14,7 @@ from quillax.presets import DEFAULT_PRESET, read_preset, read_settings_file
 from quillax.settings import (
     Count,
     Fraction,
+    Natural,
     NonNegative,
     Positive,
     ProperFraction,
@@ -20,6 +24,7 @@ from quillax.settings import (
 )
 
 Precision = Literal["float32", "bfloat16"]
+Remat = Literal["none", "products", "full"]
 BUDGETS = ("steps", "tokens", "epochs", "flops")
 
 
@@ -102,6 +107,11 @@ class DataConfig(Settings):
     )
     isolate_documents: bool = setting(False, "Stop attention at document borders in training.")
 
+    @property
+    def shares(self) -> list[float]:
+        """Each source's share of the tokens."""
+        return [weight / sum(self.weights) for weight in self.weights] or [1.0]
+
     def validate(self) -> None:
         try:
             "a".encode(self.encoding)
@@ -134,12 +144,43 @@ class TrainConfig(Settings):
     precision: Precision | None = setting(
         None, "Type of matrix products. By default bfloat16 where the hardware has it."
     )
+    remat: Remat | None = setting(
+        None,
+        "What a block recomputes in the backward pass: nothing, all but its matrix products, or "
+        "everything. By default the least that fits.",
+    )
+    skip_batches: tuple[str, ...] = setting((), "Batches to leave out, such as 4100-4200.")
     log_every: Count = setting(10, "Steps between rows of metrics.jsonl.")
     eval_every: Count = setting(1000, "Steps between validations. The last step always has one.")
     save_every: Count = setting(1000, "Steps between checkpoints. The last step always has one.")
+    save_minutes: Positive = setting(30.0, "Also save when this long has passed without a save.")
     keep: Count = setting(3, "How many of the newest checkpoints to keep.")
+    keep_every: Count | None = setting(None, "Also save and keep each multiple of this step.")
+    tensorboard: str | None = setting(None, "A folder for TensorBoard's events.")
+    wandb: str | None = setting(None, "A Weights & Biases project to log to.")
+    profile: str | None = setting(None, "A folder for a profiler trace of three early steps.")
+
+    @functools.cached_property
+    def skipped_ranges(self) -> list[range]:
+        spans = []
+        for text in self.skip_batches:
+            match = re.fullmatch(r"([1-9][0-9]{0,14})(?:-([0-9]{1,15}))?", text)
+            span = match and range(int(match[1]), int(match[2] or match[1]) + 1)
+            if not span:
+                raise InputError(f"train.skip-batches cannot be {text!r}. Write 4100 or 4100-4200.")
+            spans.append(span)
+        spans.sort(key=lambda span: span.start)
+        if any(a.stop > b.start for a, b in itertools.pairwise(spans)):
+            raise InputError(
+                f"The ranges in train.skip-batches overlap: {list(self.skip_batches)}."
+            )
+        return spans
+
+    def saves_at(self, step: int) -> bool:
+        return step % self.save_every == 0 or step % (self.keep_every or self.save_every) == 0
 
     def validate(self) -> None:
+        _ = self.skipped_ranges
         given = [f"train.{name}" for name in BUDGETS if getattr(self, name) is not None]
         if len(given) > 1:
             raise InputError(f"Give one budget, not {' and '.join(given)}.")
@@ -187,6 +228,26 @@ class MeshConfig(Settings):
 
 
 @dataclass(frozen=True)
+class ClusterConfig(Settings):
+    """How this process finds the job's others. Under Slurm's srun it needs none of these."""
+
+    coordinator: str | None = setting(None, "HOST:PORT of process 0.")
+    num_processes: Count | None = setting(None, "Processes in the job. 1 ignores Slurm.")
+    process_id: Natural | None = setting(None, "This one's number, from 0.")
+    detect_cluster: bool = setting(False, "Let JAX look for a TPU pod, Kubernetes or Open MPI.")
+    peer_timeout: Count = setting(100, "Seconds of silence after which a peer counts as dead.")
+
+    def validate(self) -> None:
+        given = (self.coordinator, self.num_processes, self.process_id)
+        if None in given and given not in [(None, None, None), (None, 1, None)]:
+            raise InputError("Give --coordinator, --num-processes and --process-id together.")
+        if self.coordinator is not None and not re.fullmatch(r".+:\d+", self.coordinator):
+            raise InputError(f"coordinator cannot be {self.coordinator!r}. Write HOST:PORT.")
+        if (self.process_id or 0) >= (self.num_processes or 1):
+            raise InputError(f"process-id must be below num-processes ({self.num_processes}).")
+
+
+@dataclass(frozen=True)
 class Config:
     """All settings of a run."""
 
@@ -199,14 +260,14 @@ class Config:
     @classmethod
     def from_preset(cls, name: str = DEFAULT_PRESET, **sections: Mapping[str, Any]) -> "Config":
         """A preset with changes, as in `from_preset("small", train={"steps": 100})`."""
-        return cls().updated(read_preset(name), sections)
+        return cls().updated(*read_preset(name), sections)
 
     @classmethod
     def from_toml(
         cls, path: PathLike, preset: str = DEFAULT_PRESET, **sections: Mapping[str, Any]
     ) -> "Config":
         """A preset, overridden by a TOML file, overridden by `sections`."""
-        return cls().updated(read_preset(preset), read_settings_file(path), sections)
+        return cls().updated(*read_preset(preset), read_settings_file(path), sections)
 
     def updated(self, *layers: Mapping[str, Any]) -> "Config":
         """A copy with each `{section: {key: value}}` applied in turn, and checked at the end.

@@ -27,7 +27,15 @@ class Stopped(KeyboardInterrupt):
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
-        self.exit_status = 128 + signal_number
+        self.signal_number, self.exit_status = signal_number, 128 + signal_number
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # A full disk is also RESOURCE_EXHAUSTED, but comes from TensorStore as a ValueError.
+    from_xla = isinstance(error, RuntimeError) and (
+        "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+    )
+    return from_xla or isinstance(error, MemoryError)
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:

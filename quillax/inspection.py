@@ -74,7 +74,7 @@ def batch_of(run_folder: PathLike, step: int, paths: tuple[str, ...] = ()) -> li
         replace(run.config.data, paths=paths or run.config.data.paths), run.tokenizer
     )
     check_same_data(corpus, run)
-    batches = Batches(corpus, run.config)
+    batches = Batches(corpus, run.config, run.history.position)
     tokens, targets = batches.at(step)
     rows = np.c_[tokens.ids, targets[:, -1]].tolist()
     return [

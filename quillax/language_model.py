@@ -20,6 +20,7 @@ from quillax.generate.engine import Engine, Request, check_prompt
 from quillax.generate.options import Completion, Sampling
 from quillax.model import Kernels, Params, Transformer
 from quillax.model.kernels import set_up
+from quillax.model.kernels.hardware import Device
 from quillax.model.weights import abstract_params, for_inference
 from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.run_folder import RunFolder
@@ -44,7 +45,7 @@ class LanguageModel:
         self.model = Transformer.sized(
             run.config.model,
             run.tokenizer.vocab_size,
-            Kernels.tuned(run.config.model, self._mesh, precision),
+            Kernels.tuned(run.config.model, self._mesh, Device.at_hand(), precision),
         )
         self._engine = Engine(self.model, self.tokenizer)
         self._scorer = functools.cache(functools.partial(Scorer, self.model, self.tokenizer))
@@ -54,9 +55,9 @@ class LanguageModel:
     def params(self) -> Params:
         """The weights, as `model.forward` takes them."""
         like = {"params": abstract_params(self.model, self._mesh)}
-        restored = Checkpoints(self._folder.checkpoints).restore_newest(like)
-        if restored is None:
-            raise InputError(f"{self._folder.path} has no checkpoint yet. Train it first.")
+        self._folder.require_step(None)
+        restored = Checkpoints(self._folder).restore(like)
+        assert restored is not None
         return for_inference(self.model, restored[1]["params"])
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from quillax.config import MeshConfig, ModelConfig
 from quillax.errors import InputError
 
-Axes = Sequence[str | None]
+AnyMesh = Mesh | AbstractMesh
 
 MESH_AXES = ("data", "fsdp", "context", "tensor")
 
@@ -33,24 +33,24 @@ def spec(*axes: str | None) -> PartitionSpec:
     return PartitionSpec(*(PLACEMENT.get(axis) for axis in axes))
 
 
-def named(mesh: Mesh, *axes: str | None) -> NamedSharding:
+def named(mesh: AnyMesh, *axes: str | None) -> NamedSharding:
     return NamedSharding(mesh, spec(*axes))
 
 
-def shards(mesh: Mesh, axis: str) -> int:
+def shards(mesh: AnyMesh, axis: str) -> int:
     """Into how many pieces a logical axis is cut."""
     placed = PLACEMENT.get(axis, ())
     return math.prod(mesh.shape[name] for name in ([placed] if isinstance(placed, str) else placed))
 
 
-def constrain(x: jax.Array, mesh: Mesh | None, *axes: str | None) -> jax.Array:
+def constrain(x: jax.Array, mesh: AnyMesh | None, *axes: str | None) -> jax.Array:
     if mesh is None or mesh.size == 1:
         return x
     return jax.lax.with_sharding_constraint(x, named(mesh, *axes))
 
 
 def per_device(
-    function: Callable[..., Any], mesh: Mesh | None, inputs: Any, outputs: Any
+    function: Callable[..., Any], mesh: AnyMesh | None, inputs: Any, outputs: Any
 ) -> Callable[..., Any]:
     """Run a function on each device's own piece of its arguments."""
     if mesh is None or mesh.size == 1:

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 import time
@@ -127,6 +128,23 @@ def saved_state(run, step=None):
     layout = reader.metadata(path).item_metadata.tree
     as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
     return reader.restore(path, restore_args=as_numpy)
+
+
+def fit(folder, data, stop_after=None, /, **sections):
+    return quillax.Trainer(toy_config(data, **sections), folder).fit(stop_after)
+
+
+def assert_same_run(actual, expected):
+    assert losses(actual) == losses(expected)
+    assert_trees_close(saved_state(actual), saved_state(expected), 0)
+
+
+def start_hosts(count, *arguments, **options):
+    """One job of several processes, on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    job = f"--coordinator={address}", f"--num-processes={count}", "--peer-timeout=20"
+    return [start(*arguments, *job, f"--process-id={n}", **options) for n in range(count)]
 
 
 def snapshot(folder):

@@ -1,6 +1,7 @@
 """The `quillax` command. Each verb's module adds its flags and calls the library."""
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -53,9 +54,14 @@ def run() -> NoReturn:
     signal.signal(signal.SIGTERM, _stop)
     # Importing and tracing make millions of objects, nearly all of them kept.
     gc.set_threshold(200_000)
+    # Orbax logs a traceback for each failure that it also raises.
+    logging.getLogger("absl").addFilter(lambda _: False)
     sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
     status = main()
     sys.stderr.flush()
+    # Any other failure is this host's alone, and its peers find out when it has gone.
+    if status != 1 and (cluster := sys.modules.get("quillax.cluster")):
+        cluster.leave()
     # Everything is written, and an unfinished compilation would hold up a normal exit.
     os._exit(status)
 

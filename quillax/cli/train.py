@@ -4,9 +4,18 @@ import argparse
 import dataclasses
 
 import quillax
-from quillax.cli.flags import Flags, add_action, add_settings, count, given_sections, print_result
-from quillax.config import SECTIONS, Config
-from quillax.presets import DEFAULT_PRESET, preset_names
+from quillax.cli.flags import (
+    Flags,
+    add_action,
+    add_settings,
+    count,
+    given,
+    given_sections,
+    print_result,
+)
+from quillax.config import SECTIONS, ClusterConfig, Config
+from quillax.errors import InputError
+from quillax.presets import DEFAULT_PRESET, preset_names, read_preset, read_settings_file
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -15,26 +24,50 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--preset",
         metavar="NAME",
-        default=DEFAULT_PRESET,
         help=f"One of {', '.join(preset_names())}. By default {DEFAULT_PRESET}.",
     )
     parser.add_argument("--config", metavar="FILE.toml", help="Settings that override the preset.")
     parser.add_argument(
-        "--stop-after", metavar="STEP", type=count, help="Save and stop at this step."
+        "--from", dest="parent", metavar="MODEL", help="Start from this run's weights and settings."
     )
+    for flag, meaning in {
+        "--from-step": "Branch from this step, with its optimizer state and place in the data.",
+        "--stop-after": "Save and stop at this step.",
+        "--rewind": "Go back to this kept step, once, and delete the later ones.",
+    }.items():
+        parser.add_argument(flag, metavar="STEP", type=count, help=meaning)
+    parser.add_argument("--dry-run", action="store_true", help="Show the cost, and do nothing.")
+    parser.add_argument("--device", metavar="KIND", help="For --dry-run: h100, tpu-v5p and others.")
     add_action(parser, _train)
-    for section in SECTIONS.values():
+    for section in (*SECTIONS.values(), ClusterConfig):
         add_settings(parser, section)
 
 
 def _train(flags: Flags) -> None:
-    sections = given_sections(flags)
-    if flags.config is None:
-        config = Config.from_preset(flags.preset, **sections)
-    else:
-        config = Config.from_toml(flags.config, flags.preset, **sections)
-    result = quillax.Trainer(config, flags.run).fit(flags.stop_after)
+    if flags.device and not flags.dry_run:
+        raise InputError("--device is for --dry-run. Training uses the devices that JAX finds.")
+    hosts = ClusterConfig(**given(flags, ClusterConfig))
+    trainer = quillax.Trainer(_config(flags), flags.run, flags.parent, flags.from_step, hosts)
+    if flags.dry_run:
+        print_result(flags, trainer.dry_run(flags.device))
+        return
+    from quillax import cluster
+
+    result = trainer.fit(flags.stop_after, rewind=flags.rewind)
+    if not cluster.is_first():
+        return
     if result.sample and not flags.json:
         print(result.sample, end="\n\n")
         result = dataclasses.replace(result, sample=None)
     print_result(flags, result)
+
+
+def _config(flags: Flags) -> Config:
+    preset = flags.preset or (DEFAULT_PRESET if flags.parent is None else None)
+    layers = read_preset(preset) if preset else []
+    if flags.config is not None:
+        layers.append(read_settings_file(flags.config))
+    layers.append(given_sections(flags))
+    if flags.parent is None:
+        return Config().updated(*layers)
+    return quillax.inherited(flags.parent, flags.run, *layers)

@@ -7,6 +7,7 @@ import numpy as np
 from quillax.batch import Batch, Tokens
 from quillax.config import Config
 from quillax.data.corpus import Corpus
+from quillax.data.position import Position, batch_number
 from quillax.data.shuffle import dealt, permuted, scramble
 from quillax.data.token_files import check_ids
 from quillax.errors import InputError
@@ -21,7 +22,8 @@ class Batches:
     to epoch.
     """
 
-    def __init__(self, corpus: Corpus, config: Config) -> None:
+    def __init__(self, corpus: Corpus, config: Config, start: Position = Position()) -> None:  # noqa: B008
+        self.config, self.start = config, start
         self.corpus, self.context = corpus, config.model.context
         self.size, self.seed = config.train.batch_size, config.train.seed
         self.isolate = config.data.isolate_documents
@@ -32,7 +34,6 @@ class Batches:
                     f"{self.context:,} needs at least {self.context + 1:,}. "
                     "Add text, or lower --model.context."
                 )
-        self.windows = sum(self._windows(len(source.tokens)) for source in corpus.sources)
         self._steps_at_once = max(1, _EXAMPLES_PLACED_AT_ONCE // self.size)
         self._places = functools.lru_cache(2)(self._places_for_steps)
 
@@ -56,15 +57,20 @@ class Batches:
 
     def places(self, step: int) -> np.ndarray:
         """Two rows: each example's source, and where it starts there."""
-        group, offset = divmod(step - 1, self._steps_at_once)
+        group, offset = divmod(self._batches_before(step), self._steps_at_once)
         return self._places(group)[:, offset * self.size : (offset + 1) * self.size]
 
-    def epochs(self, steps: float) -> list[float]:
-        """How many times each source has been read after some steps."""
-        return [
-            steps * self.size * source.weight / self._windows(len(source.tokens))
-            for source in self.corpus.sources
-        ]
+    def epochs(self, step: int) -> list[float]:
+        """How many times each source has been read after a step."""
+        read = self.start.after(step, self.config, self.corpus.fingerprints).examples
+        pairs = zip(self.corpus.sources, self.corpus.fingerprints, strict=True)
+        return [read[mark] / self._windows(len(source.tokens)) for source, mark in pairs]
+
+    def _batches_before(self, step: int) -> int:
+        count = batch_number(step, self.config.train.skipped_ranges) - 1 - self.start.batches
+        if count < 0:
+            raise InputError(f"Step {step} came before this run branched. Ask its parent.")
+        return count
 
     def _windows(self, tokens: int) -> int:
         return -(-tokens // self.context)
@@ -75,10 +81,11 @@ class Batches:
         hands = dealt(group * count + np.arange(count), [source.weight for source in sources])
         for number, (rows, indices) in enumerate(hands):
             windows = self._windows(len(sources[number].tokens))
-            epochs, indices = np.divmod(indices, windows)
-            keys = scramble(
-                scramble(scramble(np.array([self.seed])) + number) + epochs.astype(np.uint64)
-            )
+            mark = self.corpus.fingerprints[number]
+            epochs, indices = np.divmod(self.start.examples.get(mark, 0) + indices, windows)
+            # A source keeps its order wherever it stands in a mixture.
+            key = scramble(scramble(np.array([self.seed])) + np.uint64(int(mark, 16)))
+            keys = scramble(key + epochs.astype(np.uint64))
             shifts = np.where(epochs > 0, (keys % self.context).astype(np.int64), 0)
             places[0, rows] = number
             places[1, rows] = permuted(indices, windows, keys) * self.context + shifts

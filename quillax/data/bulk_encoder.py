@@ -18,7 +18,7 @@ from quillax.data.tokenizer import (
 )
 
 # gigatoken remembers every word that it sees, so it is replaced after this much text.
-BYTES_BEFORE_RENEWAL = 2**25
+BYTES_BEFORE_RENEWAL = 2**24
 
 # gigatoken takes a split pattern by name. These are the CRC-32s of Llama 3's and of tiktoken's.
 _SCHEMES = {0xEB25647B: "olmo3", 0x8E7B5326: "gpt2", 0xA9203A72: "gpt4", 0xE23E3236: "o200k"}

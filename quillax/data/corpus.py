@@ -12,7 +12,7 @@ from quillax.data.sources import Found, SourceFile, find
 from quillax.data.store import VALIDATION_FOLDER, Store, fingerprint
 from quillax.data.stream import Stream
 from quillax.data.token_files import is_validation, open_token_file
-from quillax.data.tokenizer import Tokenizer, load_tokenizer
+from quillax.data.tokenizer import STOCK_SIZES, Tokenizer, load_tokenizer
 from quillax.errors import InputError
 from quillax.files import shown
 
@@ -31,27 +31,29 @@ class Corpus:
     sources: list[Source]
     validation: list[Source]
     fingerprint: str
+    fingerprints: list[str]
+    """One for each source."""
 
 
 def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     """Find, tokenize if need be, and split the data. `tokenizer` overrides the settings'."""
-    groups: list[Sequence[str]] = [(path,) for path in config.paths] if config.weights else []
-    weights = [weight / sum(config.weights) for weight in config.weights] or [1.0]
-    # Every path is checked before any is tokenized.
-    contents = [_Contents.at(paths) for paths in groups or [config.paths]]
+    contents = _sources(config)  # Every path is checked before any is tokenized.
     given = _Contents.at([config.validation]) if isinstance(config.validation, str) else None
     tokenizer = tokenizer or _tokenizer_for(config, contents)
 
-    sources, validation, fingerprints = [], [], []
-    for each, weight in zip(contents, weights, strict=True):
+    sources, validation, marks, held_marks = [], [], [], []
+    for each, weight in zip(contents, config.shares, strict=True):
         own = each.own_validation(needed=config.validation is None)
         kept = own if config.validation is None else config.validation
         files, mark = each.tokenized(config, tokenizer)
-        fingerprints.append(mark)
+        if mark in marks:
+            twin = contents[marks.index(mark)].name
+            raise InputError(f"{each.name} has the same tokens as {twin}. Give it once.")
+        marks.append(mark)
         train, held = Stream([file.tokens for file in files]), None
         if isinstance(kept, _Contents):
             held, mark = kept.stream(config, tokenizer)
-            fingerprints.append(mark)
+            held_marks.append(mark)
         elif kept != 0 and not isinstance(kept, str):
             train, held = holdout.split(files, kept, tokenizer)
             if not len(held):
@@ -65,13 +67,51 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
     if given:
         held, mark = given.stream(config, tokenizer)
         validation.append(Source(given.name, 1.0, held))
-        fingerprints.append(mark)
-    return Corpus(tokenizer, sources, validation, " ".join(fingerprints))
+        held_marks.append(mark)
+    return Corpus(tokenizer, sources, validation, " ".join(marks + held_marks), marks)
 
 
 def open_tokens(paths: Sequence[str], config: DataConfig, tokenizer: Tokenizer) -> Stream:
     """All tokens at these paths, with nothing held out."""
     return _Contents.at(paths).stream(config, tokenizer)[0]
+
+
+class Size(NamedTuple):
+    name: str
+    tokens: int
+    is_exact: bool
+
+
+def source_sizes(config: DataConfig) -> list[Size]:
+    """Each source's training tokens, without tokenizing: raw text is judged by its files' sizes."""
+    contents, sizes = _sources(config), []
+    fraction = 0.0 if isinstance(config.validation, str) else config.validation
+    if not any(each.found.documents for each in contents):
+        corpus = open_corpus(dataclasses.replace(config, validation=fraction))
+        return [Size(source.name, len(source.tokens), True) for source in corpus.sources]
+    bytes_per_token = 1 if vocabulary_size(config) < 300 else 4
+    for each in contents:
+        expanded = (
+            f.size * (3 if f.compression or f.kind == "parquet" else 1)
+            for f in each.found.documents
+        )
+        tokens = sum(expanded) / bytes_per_token + sum(f.size // 2 for f in each.found.token_files)
+        tokens += sum(part.tokens for store in each.stores for part in store.manifest.parts)
+        held = holdout.default_fraction(tokens) if fraction is None else fraction
+        sizes.append(Size(each.name, round(tokens * (1 - held)), False))
+    return sizes
+
+
+def vocabulary_size(config: DataConfig) -> int:
+    """Known without a download."""
+    contents = _sources(config) if config.paths and not config.tokenizer else []
+    return STOCK_SIZES.get(config.tokenizer or "") or _tokenizer_for(config, contents).vocab_size
+
+
+def _sources(config: DataConfig) -> list["_Contents"]:
+    if config.weights and config.paths:
+        return [_Contents.at([path]) for path in config.paths]
+    return [_Contents.at(config.paths)]
 
 
 def _tokenizer_for(config: DataConfig, contents: list["_Contents"]) -> Tokenizer:

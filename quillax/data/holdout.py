@@ -25,13 +25,17 @@ class Indexed(NamedTuple):
     lowest_hash: int = 0
 
 
+def default_fraction(tokens: float) -> float:
+    return min(DEFAULT_FRACTION, DEFAULT_MAX_TOKENS / max(1, tokens))
+
+
 def split(
     files: Sequence[Indexed], fraction: float | None, tokenizer: Tokenizer
 ) -> tuple[Stream, Stream]:
     """The training tokens and the held-out ones."""
     whole = Stream([file.tokens for file in files])
     if fraction is None:
-        fraction = min(DEFAULT_FRACTION, DEFAULT_MAX_TOKENS / len(whole))
+        fraction = default_fraction(len(whole))
     if all(file.documents for file in files):
         held = _documents_or_tails(files, fraction, len(whole), tokenizer)
     else:

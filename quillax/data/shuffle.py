@@ -47,3 +47,10 @@ def dealt(indices: np.ndarray, weights: Sequence[float]) -> Iterator[tuple[np.nd
         taken = after > before
         yield places[taken], before[taken]
         places, indices = places[~taken], (indices - before)[~taken]
+
+
+def dealt_counts(total: int, weights: Sequence[float]) -> Iterator[int]:
+    """How many of the first `total` examples `dealt` gives to each source."""
+    for source, weight in enumerate(weights):
+        yield (count := int(total * (weight / sum(weights[source:]))))
+        total -= count

@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from quillax.config import ModelConfig
@@ -15,6 +16,9 @@ Stream = Float[Array, "batch sequence width"]
 
 # At width 768 this is GPT-2's standard deviation of 0.02.
 INIT_GAIN = 0.55
+
+PRODUCT = "product"
+"""Names the values that rematerialisation may keep."""
 
 
 class Part(nn.Module):
@@ -47,6 +51,7 @@ class Part(nn.Module):
         """x W^T + b, where `shape` is W's: outputs, then inputs."""
         outputs, (_, inputs) = shape.items()
         y = self.kernels.linear(x, self.weight(name, shape, std=gain * inputs**-0.5))
+        y = checkpoint_name(y, PRODUCT)
         return y + self.weight(f"{name}_bias", dict([outputs])) if self.config.bias else y
 
     def norm(self, name: str, x: Array) -> Array:

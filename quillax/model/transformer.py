@@ -10,12 +10,12 @@ from jaxtyping import Array, Float
 
 from quillax import sharding
 from quillax.batch import UNSCORED, Batch, Tokens
-from quillax.config import ModelConfig
+from quillax.config import ModelConfig, Remat
 from quillax.errors import InputError
 from quillax.model.block import Block
 from quillax.model.cache import Cache, LayerCache
 from quillax.model.kernels import Kernels, Mask
-from quillax.model.layers import Part, Stream, unit_rms
+from quillax.model.layers import PRODUCT, Part, Stream, unit_rms
 from quillax.model.positions import SCHEMES, Rotate
 
 Params = dict[str, Any]
@@ -28,6 +28,7 @@ class Transformer(Part):
     """One forward pass for training, prefill and decoding."""
 
     vocab_size: int = field(kw_only=True)
+    remat: Remat = "none"
 
     @classmethod
     def sized(cls, config: ModelConfig, tokenizer_size: int, kernels: Kernels) -> "Transformer":
@@ -36,7 +37,14 @@ class Transformer(Part):
             raise InputError(
                 f"model.vocab-size ({vocab_size:,}) is below the tokenizer's {tokenizer_size:,}."
             )
-        return cls(config, kernels, vocab_size=vocab_size)
+        model = cls(config, kernels, vocab_size=vocab_size)
+        pieces = sharding.shards(kernels.mesh, "vocabulary") if kernels.mesh else 1
+        if model.padded_vocab_size % pieces:
+            raise InputError(
+                f"mesh.tensor ({pieces}) must divide the padded vocabulary "
+                f"({model.padded_vocab_size:,}). Change it, or raise --model.vocab-size."
+            )
+        return model
 
     @property
     def padded_vocab_size(self) -> int:
@@ -61,9 +69,9 @@ class Transformer(Part):
 
         table = {"vocabulary": self.padded_vocab_size, "width": config.width}
         if config.tie_embeddings:
-            x = self.weight("embedding", table, std=0.02)[ids].astype(jnp.float32)
+            x = self.kernels.lookup(self.weight("embedding", table, std=0.02), ids)
         else:
-            x = self.weight("embedding", table, std=1.0)[ids].astype(jnp.float32)
+            x = self.kernels.lookup(self.weight("embedding", table, std=1.0), ids)
             x = unit_rms(x, config.norm_epsilon)
             self.weight("head", table)
         scheme = SCHEMES[config.positions](config, name="positions")
@@ -111,23 +119,32 @@ class Transformer(Part):
         if self.is_initializing():
             return x, ()
 
-        @jax.jit  # Traced once, however many layers there are.
         def layer(x: Stream, weights: Params, index: Array, past: LayerCache | None = None) -> Any:
             x = sharding.constrain(x, self.kernels.mesh, "batch", "sequence", "features")
             keys = jax.tree.map(jax.vmap(lambda key: jax.random.fold_in(key, index)), dropout_keys)
             return block.apply({"params": weights}, x, mask, rotate, past, keys)
 
-        if cache is None and depth > MAX_UNROLLED_LAYERS and not isinstance(weights, list):
-            return jax.lax.scan(lambda x, each: layer(x, *each), x, (weights, jnp.arange(depth)))
-        caches = []
+        scanned = depth > MAX_UNROLLED_LAYERS and not isinstance(weights, list)
+        run: Any = layer
+        if self.remat != "none":
+            kept = [PRODUCT] if self.remat == "products" else []
+            policy = jax.checkpoint_policies.save_only_these_names(*kept)
+            run = jax.checkpoint(layer, policy=policy, prevent_cse=not scanned)
+        if scanned:
+            pasts = cache and jax.tree.map(lambda *layers: jnp.stack(layers), *cache.layers)
+            x, pasts = jax.lax.scan(
+                lambda x, each: run(x, *each), x, (weights, jnp.arange(depth), pasts)
+            )
+            return x, tuple(unstacked(pasts))
+        run, caches = jax.jit(run), []  # Traced once, however many layers there are.
         for index, each in enumerate(unstacked(weights)):
-            x, written = layer(x, each, index, cache and cache.layers[index])
+            x, written = run(x, each, index, cache and cache.layers[index])
             caches.append(written)
         return x, tuple(caches)
 
 
-def unstacked(blocks: Params | list[Params]) -> list[Params]:
-    """Block weights as a list of layers. Decoding keeps them so, as slicing a stack copies it."""
+def unstacked(blocks: Any) -> list[Any]:
+    """A stacked tree as a list of layers. Decoding keeps weights so, as slicing copies."""
     if isinstance(blocks, list):
         return blocks
     leaves, tree = jax.tree.flatten(blocks)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
 from quillax import sharding
 from quillax.batch import Tokens
 from quillax.model.kernels import Kernels
 from quillax.model.transformer import Params, Transformer, unstacked
+from quillax.sharding import AnyMesh
 
 
 class Weight(NamedTuple):
@@ -57,7 +57,7 @@ def _layout(model: Transformer) -> Params:
     return _map_boxes(lambda box: Weight(box.value.shape, box.names), boxes)
 
 
-def abstract_params(model: Transformer, mesh: Mesh) -> Params:
+def abstract_params(model: Transformer, mesh: AnyMesh) -> Params:
     """The shape, type and sharding of every parameter."""
 
     def abstract(weight: Weight) -> jax.ShapeDtypeStruct:

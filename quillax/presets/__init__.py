@@ -17,10 +17,12 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
-def read_preset(name: str) -> dict[str, Any]:
+def read_preset(name: str) -> list[dict[str, Any]]:
+    """Its layers of settings: those of the preset that it `extends`, then its own."""
     if name not in preset_names():
         raise InputError(f"Unknown preset {name}. {suggest(name, preset_names())}")
-    return read_settings_file(_FOLDER / f"{name}.toml")
+    own = read_settings_file(_FOLDER / f"{name}.toml")
+    return [*read_preset(own.pop("extends")), own] if "extends" in own else [own]
 
 
 def read_settings_file(path: PathLike) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import importlib.metadata
-from collections.abc import Iterator
+import re
+import uuid
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,14 +11,17 @@ import filelock
 import msgspec
 
 from quillax.config import Config
+from quillax.data.position import Position
 from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer, load_tokenizer
-from quillax.errors import InputError
+from quillax.errors import InputError, QuillaxError
 from quillax.files import (
     RUN_MARKER,
     PathLike,
     as_path,
     claim_folder,
+    is_local,
     read_record,
+    reading,
     shown,
     write_record,
     writing,
@@ -26,25 +30,44 @@ from quillax.files import (
 _RECORDED_PACKAGES = ("quillax", "jax", "flax", "optax", "orbax-checkpoint")
 
 
+class Origin(msgspec.Struct, frozen=True):
+    """The checkpoint that a run started from. A branch also has its optimizer state and step."""
+
+    run: str
+    step: int
+    is_branch: bool
+
+
+class History(msgspec.Struct, frozen=True):
+    """What the settings alone do not say."""
+
+    steps: int
+    data_fingerprint: str
+    source_fingerprints: list[str]
+    position: Position = Position()
+    origin: Origin | None = None
+    last_rewind: str | None = None
+
+
 class _Record(msgspec.Struct):
     VERSION: ClassVar[int] = 1
 
     format_version: int
     settings: dict[str, dict[str, Any]]
-    steps: int
     tokenizer_fingerprint: str
-    data_fingerprint: str
+    history: History
     versions: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Run:
-    """What a run was started with."""
-
     config: Config
-    steps: int
     tokenizer: Tokenizer
-    data_fingerprint: str
+    history: History
+
+    @property
+    def steps(self) -> int:
+        return self.history.steps
 
 
 @dataclass(frozen=True)
@@ -65,7 +88,8 @@ class RunFolder:
         self.path = as_path(location)
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
-        self._result = self.path / "result.json"
+        self._result, self._lock = self.path / "result.json", self.path / ".lock"
+        self._job = uuid.uuid4().hex
 
     def existing_run(self) -> Run | None:
         """The run here, or None if the folder is free. Anything else in it is refused."""
@@ -75,22 +99,20 @@ class RunFolder:
         return self.read() if started else None
 
     def read(self) -> Run:
-        if not (self.path / RUN_MARKER).exists():
-            found = "is not a Quillax run" if self.path.exists() else "was not found"
-            raise InputError(f"{self.path} {found}. Name a folder that `quillax train` made.")
+        with reading(self.path):
+            if not (self.path / RUN_MARKER).exists():
+                found = "is not a Quillax run" if self.path.exists() else "was not found"
+                raise InputError(f"{self.path} {found}. Name a folder that `quillax train` made.")
         record = read_record(self.path / RUN_MARKER, _Record)
         tokenizer = load_tokenizer(self.path)
         if tokenizer.fingerprint != record.tokenizer_fingerprint:
-            raise InputError(
-                f"{self.path / VOCABULARY_FILE} is not the one this run was trained on."
-            )
-        config = Config().updated(record.settings)
-        return Run(config, record.steps, tokenizer, record.data_fingerprint)
+            raise InputError(f"{self.path / VOCABULARY_FILE} is not the one that this run used.")
+        return Run(Config().updated(record.settings), tokenizer, record.history)
 
     def write(self, run: Run) -> None:
         settings = run.config.to_dict()
         data = settings["data"]
-        # Absolute, so that `inspect batch` finds the data from anywhere.
+        # Absolute, so that `inspect batch` and branches find the data from anywhere.
         data["paths"] = [shown(as_path(path)) for path in data["paths"]]
         if isinstance(data["validation"], str):
             data["validation"] = shown(as_path(data["validation"]))
@@ -99,9 +121,10 @@ class RunFolder:
         for name in _RECORDED_PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 versions[name] = importlib.metadata.version(name)
-        fingerprints = run.tokenizer.fingerprint, run.data_fingerprint
+        record = _Record(
+            _Record.VERSION, settings, run.tokenizer.fingerprint, run.history, versions
+        )
         with writing(self.path):
-            record = _Record(_Record.VERSION, settings, run.steps, *fingerprints, versions)
             write_record(self.path / RUN_MARKER, record)
             run.tokenizer.save(self.path / VOCABULARY_FILE)
 
@@ -110,21 +133,53 @@ class RunFolder:
         return read_record(self._result, TrainResult) if self._result.exists() else None
 
     def finish(self, result: TrainResult) -> None:
+        self.check_owner()
         with writing(self._result):
             write_record(self._result, result)
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other jobs out. The system drops the lock when a process dies."""
-        lock = filelock.FileLock(self.path.path + "/.lock", blocking=False)
+    def saved_steps(self) -> list[int]:
+        """The steps whose save was completed, oldest first."""
+        with reading(self.checkpoints):
+            entries = list(self.checkpoints.iterdir()) if self.checkpoints.exists() else []
+        return sorted(int(each.stem) for each in entries if re.fullmatch(r"\d+\.json", each.name))
+
+    def require_step(self, step: int | None) -> int:
+        """That step if it is kept; by default, the newest."""
+        steps = self.saved_steps()
+        if not steps:
+            raise InputError(f"{self.path} has no checkpoint yet. Train it first.")
+        if step is not None and step not in steps:
+            raise InputError(f"{self.path} has no step {step}. It keeps {str(steps)[1:-1]}.")
+        return steps[-1] if step is None else step
+
+    def newest_good_step(self, before: float = float("inf")) -> str:
+        earlier = [step for step in self.saved_steps() if step < before]
+        return f"The newest good step is {earlier[-1]}." if earlier else "No step is saved yet."
+
+    def forget_after(self, step: int) -> None:
         with writing(self.path):
+            self._result.unlink(missing_ok=True)
+            for later in (each for each in self.saved_steps()[::-1] if each > step):
+                (self.checkpoints / f"{later}.json").unlink()
+
+    def take(self, until: contextlib.ExitStack) -> None:
+        """Become the one job that writes here.
+
+        On a disk, that is a lock, which the system drops when a process dies. A bucket cannot
+        tell a dead job from a live one, so there the newest job takes over.
+        """
+        with writing(self.path):
+            if not is_local(self.path):
+                self._lock.write_text(self._job)
+                return
             try:
-                lock.acquire()
+                until.enter_context(filelock.FileLock(self._lock.path, blocking=False))
             except filelock.Timeout:
                 raise InputError(
                     f"Another job is training {self.path}. Stop it, or name another folder."
                 ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+
+    def check_owner(self) -> None:
+        with writing(self.path):
+            if not is_local(self.path) and self._lock.read_text() != self._job:
+                raise QuillaxError(f"A newer job has taken over {self.path}, so this one stops.")

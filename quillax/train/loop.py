@@ -1,156 +1,186 @@
 """The training loop: step, log, validate, save, and stop cleanly."""
 
+import contextlib
 import functools
-from dataclasses import replace
+import time
 from typing import Any
 
 import jax
 
+from quillax import cluster
+from quillax.config import Config
 from quillax.console import log, progress
 from quillax.data.batches import Batches
-from quillax.evaluate.perplexity import Score, Scorer
-from quillax.generate.engine import Engine, Request
-from quillax.generate.options import Sampling
-from quillax.model import Params, Transformer, parameter_count
+from quillax.errors import DivergedError, Stopped
+from quillax.model import parameter_count
 from quillax.saved.checkpoints import Checkpoints, orbax
 from quillax.saved.run_folder import Run, RunFolder, TrainResult
+from quillax.train import assess
 from quillax.train.feeder import Feeder
 from quillax.train.metrics import MetricsLog, Row
-from quillax.train.monitor import Monitor
-from quillax.train.plan import BatchSplit
-from quillax.train.signals import Background, StopRequest
+from quillax.train.monitor import Dispatched, Monitor
+from quillax.train.plan import Plan
+from quillax.train.signals import StopRequest, in_background
 from quillax.train.step import (
     StepInputs,
     TrainState,
-    abstract_state,
     initial_state,
     key_data,
+    state_from,
     train_step,
 )
 
-SAMPLE = Sampling(max_tokens=200, temperature=0.8, seed=0)
+PROFILED_STEPS = range(3, 6)  # Counted from this process's first.
+
+
+def step_program(config: Config, plan: Plan) -> Any:
+    """The jitted step. It reuses the memory of the state that it is given."""
+    step = functools.partial(train_step, plan.model, config.optimizer)
+    return plan.model.kernels.jit(step, donate_argnums=0, out_shardings=(plan.shardings, None))
 
 
 class Loop:
-    def __init__(
-        self, run: Run, folder: RunFolder, model: Transformer, batches: Batches, split: BatchSplit
-    ) -> None:
-        mesh = model.kernels.mesh
-        assert mesh is not None
-        self.run, self.config, self.folder, self.model = run, run.config, folder, model
-        self.held_out = batches.corpus.validation
-        self.feeder = Feeder(batches, split, mesh)
-        self.abstract = abstract_state(model, run.config.optimizer, mesh)
-        self.shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
-        self.scorer = Scorer(model, run.tokenizer, batches.context)
-        self.checkpoints = Checkpoints(folder.checkpoints, run.config.train.keep)
+    def __init__(self, run: Run, folder: RunFolder, plan: Plan, batches: Batches) -> None:
+        self.run, self.config, self.folder, self.plan = run, run.config, folder, plan
+        self.feeder, self.validate = Feeder(batches, plan), assess.Validator(plan, batches.corpus)
+        self.checkpoints = Checkpoints(folder, run.config.train.keep, run.config.train.keep_every)
         self.stop = StopRequest()
-        self.score: Score | None = None
 
     def train(self, last_step: int) -> TrainResult:
-        with self.stop:
-            compiling = Background(self._compile)
-            step, state = Background(self._restore_or_start).result(self.stop.check)
-            monitor = Monitor(
-                self.run, self.model.vocab_size, MetricsLog(self.folder.metrics, step)
-            )
-            program = compiling.result(self.stop.check)
-            try:
-                if step < last_step:
-                    step, state = last_step, self._steps(program, state, monitor, step, last_step)
-                else:
-                    self._validate(state.params, step)
-                sample = self._sample(state.params) if step == self.run.steps else None
-            finally:
-                self.checkpoints.wait()
-            result = TrainResult(
-                step=step,
-                tokens=step * monitor.step_tokens,
-                parameters=parameter_count(self.model),
-                val_loss=self.score.loss if self.score else None,
-                val_bits_per_byte=self.score.bits_per_byte if self.score else None,
-                tokens_per_second=monitor.tokens_per_second,
-                sample=sample,
-            )
-            if step == self.run.steps:
-                self.folder.finish(result)
-            return result
+        with self.stop, contextlib.ExitStack() as cleanup:
+            compiling = in_background(self._compile)
+            step, self.state = self._restore_or_start()
+            program = self.stop.wait_for(compiling)
+            metrics = cleanup.enter_context(MetricsLog(self.run, self.folder, step))
+            self.monitor = Monitor(self.run, self.plan, metrics)
+            cleanup.callback(self.checkpoints.wait)
+            if step < last_step:
+                try:
+                    step, row = last_step, self._steps(program, step, last_step)
+                except DivergedError as error:
+                    raise self._with_remedy(error) from None
+            else:
+                row = self.validate(self.state.params, step, self.stop.check)
+            return self._result(step, row)
 
-    def _steps(
-        self, program: Any, state: TrainState, monitor: Monitor, done: int, last_step: int
-    ) -> TrainState:
-        settings, unread, save_due = self.config.train, None, False
-        with progress("training", last_step) as report:
+    def _steps(self, program: Any, done: int, last_step: int) -> Row:
+        settings, monitor = self.config.train, self.monitor
+        unread: Dispatched | None = None
+        save_due, self.saved_at = False, time.monotonic()
+        with progress("training", last_step) as report, contextlib.ExitStack() as profile:
             monitor.restart_clock()
             for step in range(done + 1, last_step + 1):
-                inputs = StepInputs.at(self.config, step, self.run.steps)
-                state, metrics = program(state, self.feeder.at(step), inputs)
-                if unread:  # One step late, so that the devices always have work queued.
-                    monitor.write(monitor.read(*unread, report))
-                unread = step, metrics
+                if settings.profile and step - done == PROFILED_STEPS.start:
+                    profile.enter_context(jax.profiler.trace(settings.profile))
+                elif step - done == PROFILED_STEPS.stop:
+                    profile.close()
+                overdue: int = time.monotonic() - self.saved_at > 60 * settings.save_minutes
+                agreed = cluster.start_vote(self.stop.signal_number, overdue)
+                previous, unread = unread, self._dispatch(program, step, unread)
+                if previous:  # One step late, so that the devices always have work queued.
+                    monitor.write(monitor.read(previous, report))
                 self.checkpoints.wait(block=False)
 
-                is_last, stopping = step == last_step, bool(self.stop.signal_number)
-                save_due |= is_last or stopping or step % settings.save_every == 0
-                validating = is_last or step % settings.eval_every == 0
-                if not (save_due or validating or metrics.loss.is_ready()):
-                    continue
-                row, unread = monitor.read(step, metrics, report, is_last=is_last), None
-                try:
-                    if validating and not stopping:
-                        row |= self._validate(state.params, step) | self._epochs(step)
-                        monitor.restart_clock()
-                finally:  # Whatever ends a validation, the steps before it are kept.
-                    monitor.write(row, always=validating)
-                    if (save_due or self.stop.signal_number) and not monitor.bad_steps:
-                        self.checkpoints.save(step, state._asdict())
+                stopping, overdue = agreed()
+                is_last = step == last_step
+                save_due |= is_last or bool(stopping or overdue) or settings.saves_at(step)
+                validating = not stopping and (is_last or step % settings.eval_every == 0)
+                if save_due or validating or unread.is_done:
+                    row, unread = monitor.read(unread, report, is_last=is_last), None
+                    stopping = stopping or (self._validate_into(row) if validating else 0)
+                    monitor.write(row, always=validating or is_last)
+                    if (save_due or stopping) and not monitor.bad_steps:
+                        self._save(step)
                         save_due = False
-                self.stop.check()
-        return state
+                if stopping:
+                    self.checkpoints.wait()
+                    log.info(f"Stopped at step {step}. {self.folder.newest_good_step()}")
+                    raise Stopped(stopping)
+        return row
+
+    def _dispatch(self, program: Any, step: int, previous: Dispatched | None) -> Dispatched:
+        started = time.perf_counter()
+        batch = self.feeder.at(step)
+        idle = previous is None or previous.is_done
+        data_wait = idle * (time.perf_counter() - started)
+        self.state, metrics = program(
+            self.state, batch, StepInputs.at(self.config, step, self.run.steps)
+        )
+        return Dispatched(step, metrics, data_wait)
+
+    def _validate_into(self, row: Row) -> int:
+        """Returns the signal that cut the validation short, if one did."""
+        batches = self.feeder.batches
+        names = (source.name for source in batches.corpus.sources)
+        row["epochs_by_source"] = dict(zip(names, batches.epochs(row["step"]), strict=True))
+        try:
+            row |= self.validate(self.state.params, row["step"], self.stop.check)
+        except Stopped as stop:
+            return stop.signal_number
+        except Exception:
+            # A fault in validation must not cost the steps before it. Hosts can only save together.
+            if jax.process_count() == 1 and not self.monitor.bad_steps:
+                self.monitor.write(row)
+                self._save(row["step"])
+            raise
+        self.monitor.restart_clock()
+        return 0
+
+    def _save(self, step: int) -> None:
+        cluster.on_first(self.monitor.metrics.publish)
+        self.checkpoints.save(step, self.state._asdict())
+        self.saved_at = time.monotonic()
 
     def _compile(self) -> Any:
-        step = functools.partial(train_step, self.model, self.config.optimizer)
-        program = self.model.kernels.jit(
-            step, donate_argnums=0, out_shardings=(self.shardings, None)
-        )
         inputs = StepInputs.at(self.config, 1, self.run.steps)
-        lowered = program.lower(self.abstract, self.feeder.at(1), inputs)
-        Background(orbax)  # Only tracing needs the interpreter.
+        lowered = step_program(self.config, self.plan).lower(
+            self.plan.state, self.feeder.abstract(), inputs
+        )
+        in_background(orbax)  # Now that tracing is over, the interpreter is free.
         return lowered.compile()
 
     def _restore_or_start(self) -> tuple[int, TrainState]:
-        if restored := self.checkpoints.restore_newest(self.abstract._asdict()):
+        like, origin = self.plan.state._asdict(), self.run.history.origin
+        if restored := self.checkpoints.restore(like):
             log.info(f"Resuming from step {restored[0]}.")
             return restored[0], TrainState(**restored[1])
-        start = functools.partial(initial_state, self.model, self.config.optimizer)
-        program = self.model.kernels.jit(start, out_shardings=self.shardings)
-        return 0, program(key_data(self.config.train.seed))
+        model, optimizer = self.plan.model, self.config.optimizer
+        jit = functools.partial(model.kernels.jit, out_shardings=self.plan.shardings)
+        if origin is None:
+            start = functools.partial(initial_state, model, optimizer)
+            return 0, jit(start)(key_data(self.config.train.seed))
+        parent = RunFolder(origin.run)
+        wanted = like if origin.is_branch else {"params": like["params"]}
+        restored = Checkpoints(parent).restore(wanted, parent.require_step(origin.step))
+        assert restored is not None
+        log.info(f"Starting from step {origin.step} of {origin.run}.")
+        if origin.is_branch:
+            return origin.step, TrainState(**restored[1])
+        start = functools.partial(state_from, model, optimizer)
+        return 0, jit(start, donate_argnums=0)(restored[1]["params"])
 
-    def _validate(self, params: Params, step: int) -> Row:
-        if not self.held_out:
-            return {}
-        scores = [
-            self.scorer.score(params, source.tokens.blocks(), report=lambda _: self.stop.check())
-            for source in self.held_out
-        ]
-        self.score = score = Score.mixed(scores, [source.weight for source in self.held_out])
-        log.info(f"step {step:,}: val loss {score.loss:.4f}, {score.bits_per_byte:.4f} bits a byte")
-        row: Row = {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte}
-        if len(scores) > 1:
-            row["val_loss_by_source"] = {
-                source.name: each.loss for source, each in zip(self.held_out, scores, strict=True)
-            }
-            for source, each in zip(self.held_out, scores, strict=True):
-                log.info(f"  {source.name}: loss {each.loss:.4f}")
-        return row
+    def _result(self, step: int, row: Row) -> TrainResult:
+        model, finished = self.plan.model, step == self.run.steps
+        result = TrainResult(
+            step=step,
+            tokens=step * self.monitor.step_tokens,
+            parameters=parameter_count(model),
+            val_loss=row.get("val_loss"),
+            val_bits_per_byte=row.get("val_bits_per_byte"),
+            tokens_per_second=self.monitor.tokens_per_second,
+            sample=assess.sample(model, self.run.tokenizer, self.state.params)
+            if finished
+            else None,
+        )
+        self.checkpoints.wait()
+        if finished:
+            cluster.on_first(lambda: self.folder.finish(result))
+        return result
 
-    def _epochs(self, step: int) -> Row:
-        batches = self.feeder.batches
-        names = (source.name for source in batches.corpus.sources)
-        return {"epochs_by_source": dict(zip(names, batches.epochs(step), strict=True))}
-
-    def _sample(self, params: Params) -> str:
-        tokenizer = self.run.tokenizer
-        model = self.model.clone(kernels=replace(self.model.kernels, usage="once"))
-        updates = Engine(model, tokenizer).run(params, [Request(tokenizer.encode("\n"), SAMPLE)])
-        return tokenizer.decode(token for update in updates for token in update.token_ids)
+    def _with_remedy(self, error: DivergedError) -> DivergedError:
+        self.checkpoints.wait()
+        self.monitor.metrics.publish()
+        return DivergedError(
+            f"{error} {self.folder.newest_good_step()}\nLower --optimizer.learning-rate in a new "
+            "run or a branch, or use --rewind with --train.skip-batches."
+        )

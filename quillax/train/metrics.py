@@ -1,32 +1,110 @@
-"""metrics.jsonl: a row for each logged step, each step once."""
+"""Where rows of metrics go: metrics.jsonl, each step once, and any tracker that is asked for."""
 
+import contextlib
+import hashlib
+import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from upath import UPath
 
-from quillax.files import atomic_writer, writing
+from quillax import cluster
+from quillax.config import TrainConfig
+from quillax.errors import InputError
+from quillax.files import atomic_writer, is_local, writing
+from quillax.saved.run_folder import Run, RunFolder
 
 Row = dict[str, Any]
 
+_TRACKER_MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
 
-class MetricsLog:
-    def __init__(self, path: UPath, resumed_at: int) -> None:
+
+def check_trackers(config: TrainConfig) -> None:
+    for name, module in _TRACKER_MODULES.items():
+        if getattr(config, name) and not importlib.util.find_spec(module):
+            raise InputError(
+                f"train.{name} needs an extra. In Quillax's checkout, run: pip install '.[{name}]'"
+            )
+
+
+class MetricsLog(contextlib.ExitStack):
+    """Only the first host writes."""
+
+    def __init__(self, run: Run, folder: RunFolder, resumed_at: int) -> None:
         """Drop the rows that a resumed run will write again, and any that a kill cut short."""
-        self.path = path
+        super().__init__()
+        self.folder, self.path = folder, folder.metrics
         self.last: Row = {}
-        with writing(path), atomic_writer(path) as kept:
-            for line in path.read_bytes().splitlines() if path.exists() else []:
-                try:
-                    row = msgspec.json.decode(line, type=Row)
-                except (msgspec.DecodeError, UnicodeDecodeError):
-                    continue
+        self._content = bytearray()
+        self._trackers: list[Callable[[dict[str, float], int], Any]] = []
+        if not cluster.is_first():
+            return
+        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                row = msgspec.json.decode(line, type=Row)
                 if row.get("step", 0) <= resumed_at:
-                    kept.write(line + b"\n")
                     self.last = row
+                    self._content += line + b"\n"
+        self._write_whole()
+        self._start_trackers(run, resumed_at)
 
     def write(self, row: Row) -> None:
         """A value that is not finite is written as null, since JSON has no such numbers."""
-        self.last = row
-        with writing(self.path), self.path.open("ab") as file:
-            file.write(msgspec.json.encode(row) + b"\n")
+        self.last, line = row, msgspec.json.encode(row) + b"\n"
+        if not is_local(self.path):
+            self._content += line
+        elif cluster.is_first():
+            with writing(self.path), self.path.open("ab") as file:
+                file.write(line)
+        for tracker in self._trackers:
+            tracker(_scalars(row), row["step"])
+
+    def publish(self) -> None:
+        """A bucket cannot append, so there the file is written whole, before each save."""
+        if cluster.is_first() and not is_local(self.path):
+            self._write_whole()
+
+    def _write_whole(self) -> None:
+        self.folder.check_owner()
+        with writing(self.path), atomic_writer(self.path) as file:
+            file.write(self._content)
+
+    def _start_trackers(self, run: Run, resumed_at: int) -> None:
+        if logs := run.config.train.tensorboard:
+            import tensorboardX
+
+            with writing(logs):
+                writer = self.enter_context(
+                    tensorboardX.SummaryWriter(logs, purge_step=resumed_at + 1)
+                )
+            self._trackers.append(
+                lambda row, step: [writer.add_scalar(*item, step) for item in row.items()]
+            )
+        if project := run.config.train.wandb:
+            import wandb
+
+            # The data's paths may hold signatures, so they stay here.
+            settings = {
+                name: values for name, values in run.config.to_dict().items() if name != "data"
+            }
+            identity = f"{self.folder.path} {run.history.data_fingerprint}"
+            tracked = wandb.init(
+                project=project,
+                name=self.folder.path.name,
+                id=hashlib.sha256(ascii(identity).encode()).hexdigest()[:16],
+                resume="allow",
+                config=settings,
+                settings=wandb.Settings(console="off", x_disable_meta=True),
+            )
+            self.callback(tracked.finish)
+            self._trackers.append(lambda row, step: tracked.log(row, step=step))
+
+
+def _scalars(row: Row) -> dict[str, float]:
+    flat: dict[str, float] = {}
+    for key, value in row.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}/{name}": each for name, each in value.items()}
+        elif value is not None and key != "step":
+            flat[key] = value
+    return flat

@@ -1,48 +1,85 @@
-"""What follows from the settings: the number of steps, and how a batch is split."""
+"""What follows from the settings: the number of steps, and how a batch fits in memory."""
 
 import math
 from dataclasses import dataclass
 
-from quillax.config import Config
-from quillax.data.batches import Batches
+import jax
+
+from quillax import sharding
+from quillax.config import Config, Remat
 from quillax.errors import InputError
 from quillax.model import Transformer, flops_per_token
+from quillax.model.kernels.hardware import Device
+from quillax.train.memory import MemoryModel
+from quillax.train.step import TrainState, abstract_state
+
+USABLE_SHARE_OF_MEMORY = 0.85
 
 
-def count_steps(config: Config, model: Transformer, batches: Batches | None) -> int:
-    """The budget in steps, rounded up. Only epochs need the data."""
-    budget, step_tokens = config.train, config.train.batch_size * config.model.context
+def count_steps(config: Config, model: Transformer, source_tokens: list[int]) -> int:
+    """The budget in steps, rounded up. Only epochs need the sources' sizes."""
+    budget, context = config.train, config.model.context
     if budget.steps:
         return budget.steps
     if budget.tokens:
-        return -(-budget.tokens // step_tokens)
+        return -(-budget.tokens // (budget.batch_size * context))
     if budget.flops:
-        return math.ceil(budget.flops / flops_per_token(model) / step_tokens)
-    if batches is None:
+        return math.ceil(budget.flops / flops_per_token(model) / (budget.batch_size * context))
+    if not source_tokens:
         raise InputError("A budget in epochs needs data. Give --data, or another budget.")
     # An epoch of a mixture has as many tokens as its sources have together.
-    return math.ceil(round((budget.epochs or 1) * batches.windows / budget.batch_size, 9))
+    windows = sum(-(-tokens // context) for tokens in source_tokens)
+    return max(1, math.ceil(round((budget.epochs or 1) * windows / budget.batch_size, 9)))
 
 
 @dataclass(frozen=True)
-class BatchSplit:
-    """A batch as `count` micro-batches of `rows`. Rows past the batch's size are unscored."""
+class Plan:
+    """A batch runs as `micro_batches` of `rows`. Rows past the batch's size are unscored."""
 
-    count: int
+    model: Transformer
+    device: Device
+    state: TrainState
+    """Shapes and shardings alone."""
+    micro_batches: int
+    micro_batch_size: int
     rows: int
+    bytes_per_device: int
+
+    @property
+    def shardings(self) -> TrainState:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.state)
 
     @classmethod
-    def choose(cls, config: Config, copies: int, most_per_device: int) -> "BatchSplit":
-        size, micro = config.train.batch_size, config.train.micro_batch_size
-        if micro and size % (micro * copies):
-            raise InputError(
-                f"train.batch-size ({size}) must be a multiple of train.micro-batch-size ({micro}) "
-                f"times the devices that split a batch ({copies})."
-            )
-        per_device = -(-size // copies)
-        if not micro:
-            fewest = -(-per_device // most_per_device)
-            # An exact split wastes nothing, so it is worth some more micro-batches.
-            counts = (n for n in range(fewest, 2 * fewest + 1) if per_device % n == 0)
-            micro = -(-per_device // next(counts, fewest))
-        return cls(-(-per_device // micro), micro * copies)
+    def choose(cls, config: Config, model: Transformer, device: Device) -> "Plan":
+        """The least recomputation that fits, and then the largest micro-batch."""
+        mesh = model.kernels.mesh
+        assert mesh is not None
+        state = abstract_state(model, config.optimizer, mesh)
+        copies, memory = sharding.shards(mesh, "batch"), MemoryModel(config, model, state)
+        per_device = -(-config.train.batch_size // copies)
+        policies: list[Remat] = (
+            [config.train.remat] if config.train.remat else ["none", "products", "full"]
+        )
+        options = [
+            (remat, micro, -(-per_device // micro))
+            for remat in policies
+            for micro in _micro_batch_sizes(config, copies, device)
+        ]
+        limit = USABLE_SHARE_OF_MEMORY * device.memory
+        remat, micro, count = next((o for o in options if memory.bytes(*o) <= limit), options[-1])
+        needed = memory.bytes(remat, micro, count)
+        return cls(model.clone(remat=remat), device, state, count, micro, micro * copies, needed)
+
+
+def _micro_batch_sizes(config: Config, copies: int, device: Device) -> list[int]:
+    size, asked = config.train.batch_size, config.train.micro_batch_size
+    if asked and size % (asked * copies):
+        raise InputError(
+            f"train.batch-size ({size}) must be a multiple of train.micro-batch-size ({asked}) "
+            f"times the devices that split a batch ({copies})."
+        )
+    per_device = -(-size // copies)
+    largest = min(per_device, max(1, device.micro_batch_tokens // config.model.context))
+    # A size that leaves the last micro-batch part empty may waste a sixteenth of the work.
+    sizes = [n for n in range(largest, 0, -1) if -per_device % n <= per_device // 16]
+    return [asked] if asked else sizes

@@ -1,44 +1,69 @@
-"""Which settings may change when a run resumes."""
+"""Which settings may change when a run resumes. This module does not import JAX."""
+
+from collections.abc import Collection, Mapping
 
 from quillax.config import BUDGETS, Config
 from quillax.data.corpus import Corpus
+from quillax.data.position import batch_number
 from quillax.errors import InputError
 from quillax.saved.run_folder import Run
 
-# These decide where and how the work is done, not what it computes.
-_FREE = {
-    "train": {"micro_batch_size", "log_every", "eval_every", "save_every", "keep"},
-    "mesh": {"data", "fsdp", "context", "tensor"},
-    # The data's fingerprint stands in for these.
-    "data": {"paths", "tokenizer", "text_key", "encoding"},
+_FIXED = {
+    # The data's fingerprint stands in for its other settings.
+    "data": {"weights", "validation", "isolate_documents"},
+    "train": {*BUDGETS, "batch_size", "seed", "precision"},
+    **{section: set(Config().to_dict()[section]) for section in ("model", "optimizer")},
 }
 
 
 def continued(config: Config, run: Run) -> Config:
     """`config`, with what it leaves open read from the run. Any real change is refused."""
-    asked, differences = config.to_dict(), []
-    for section, saved in run.config.to_dict().items():
-        for key in sorted(saved.keys() - _FREE.get(section, set())):
-            old, new = saved[key], asked[section][key]
-            if new is None and key not in BUDGETS and not _is_path(key, old):
-                asked[section][key] = old
-            elif _comparable(config, key, new) != _comparable(run.config, key, old):
-                differences.append(f"{section}.{key.replace('_', '-')} was {old}, now {new}")
-    if differences:
+    config, changes = compared(config, run.config, _FIXED)
+    if changes:
         raise InputError(
-            f"This folder holds a run with other settings: {'; '.join(differences)}.\n"
+            f"This folder holds a run with other settings: {changes}.\n"
             "Use the same ones to resume, or name a new folder."
         )
-    return Config().updated(asked)
+    return config
+
+
+def compared(new: Config, old: Config, fixed: Mapping[str, Collection[str]]) -> tuple[Config, str]:
+    """`new` with its open `fixed` settings filled from `old`, and how the rest of them differ."""
+    asked, saved, changes = new.to_dict(), old.to_dict(), []
+    for section, key in sorted((name, key) for name in fixed for key in fixed[name]):
+        before, now = saved[section][key], asked[section][key]
+        if now is None and key not in BUDGETS and not _is_path(key, before):
+            asked[section][key] = before
+        elif _comparable(new, key, now) != _comparable(old, key, before):
+            changes.append(f"{section}.{key.replace('_', '-')} was {before}, now {now}")
+    return Config().updated(asked), "; ".join(changes)
 
 
 def check_same_data(corpus: Corpus, run: Run) -> None:
-    if corpus.tokenizer.fingerprint != run.tokenizer.fingerprint:
-        raise InputError(f"This run's tokenizer is {run.tokenizer}, not {corpus.tokenizer}.")
-    if corpus.fingerprint != run.data_fingerprint:
+    check_same_tokenizer(corpus, run)
+    if corpus.fingerprint != (before := run.history.data_fingerprint):
         raise InputError(
-            f"This run was trained on other data: its fingerprint was {run.data_fingerprint}, "
+            f"This run was trained on other data: its fingerprint was {before}, "
             f"now {corpus.fingerprint}.\nUse the same data to resume, or name a new folder."
+        )
+
+
+def check_same_tokenizer(corpus: Corpus, run: Run) -> None:
+    if corpus.tokenizer.fingerprint != run.tokenizer.fingerprint:
+        raise InputError(f"The model's tokenizer is {run.tokenizer}, not {corpus.tokenizer}.")
+
+
+def check_same_past(config: Config, run: Run, step: int) -> None:
+    """Batches still to come may be skipped, but not those that the weights have seen."""
+
+    def past(each: Config) -> list[range]:
+        skipped = each.train.skipped_ranges
+        return [span for span in skipped if span.start <= batch_number(step, skipped)]
+
+    if past(config) != past(run.config):
+        raise InputError(
+            f"train.skip-batches was {list(run.config.train.skip_batches)}, and the change affects "
+            f"steps up to {step}, which are done. Add --rewind with a step before it."
         )
 
 

@@ -2,11 +2,13 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import FrameType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
+from quillax import cluster
 from quillax.errors import Stopped
 
 Value = TypeVar("Value")
@@ -30,27 +32,25 @@ class StopRequest:
             signal.signal(number, handler)
 
     def check(self) -> None:
-        if self.signal_number:
-            raise Stopped(self.signal_number)
+        """Raise on every host if any has had a signal."""
+        if number := cluster.vote(self.signal_number)[0]:
+            raise Stopped(number)
+
+    def wait_for(self, work: Future[Value]) -> Value:
+        """The result, unless a signal comes first."""
+        while cluster.vote(not wait([work], timeout=0.05).done)[0]:
+            self.check()
+            time.sleep(0.05 * work.done())  # Another host is still busy.
+        self.check()
+        return work.result()
 
     def _note(self, number: int, _: FrameType | None) -> None:
         self.signal_number = self.signal_number or number
 
 
-class Background(Generic[Value]):
-    """Work in a thread. Compiling there overlaps other work, and cannot hold up a signal."""
-
-    def __init__(self, work: Callable[[], Value]) -> None:
-        self._future: Future[Value] = Future()
-        threading.Thread(target=self._run, args=(work,)).start()
-
-    def result(self, check: Callable[[], None] = lambda: None) -> Value:
-        while not wait([self._future], timeout=0.05).done:
-            check()
-        return self._future.result()
-
-    def _run(self, work: Callable[[], Value]) -> None:
-        try:
-            self._future.set_result(work())
-        except BaseException as error:
-            self._future.set_exception(error)
+def in_background(work: Callable[[], Value]) -> Future[Value]:
+    """Compiling in a thread overlaps other work, and cannot hold up a signal."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike
 
 from quillax import sharding
@@ -14,6 +13,7 @@ from quillax.batch import UNSCORED, Batch
 from quillax.config import Config, OptimizerConfig
 from quillax.model import Params, Transformer, initial_params
 from quillax.model.weights import abstract_params
+from quillax.sharding import AnyMesh
 from quillax.train.optimizer import make_optimizer
 from quillax.train.schedule import learning_rate
 
@@ -92,7 +92,7 @@ def state_from(model: Transformer, config: OptimizerConfig, params: Params) -> T
     return TrainState(params, make_optimizer(model, config, 0, 0).init(params), jnp.int32(0))
 
 
-def abstract_state(model: Transformer, config: OptimizerConfig, mesh: Mesh) -> TrainState:
+def abstract_state(model: Transformer, config: OptimizerConfig, mesh: AnyMesh) -> TrainState:
     """The state's shapes and shardings. Optimizer state lies where its parameter does."""
     params = abstract_params(model, mesh)
     placed = {path: leaf.sharding for path, leaf in jax.tree.leaves_with_path(params)}

@@ -1,4 +1,4 @@
-"""A real S3 server on loopback. `make test-buckets` runs this suite; it needs SeaweedFS's `weed`."""
+"""A real S3 server on loopback. `make test-buckets` runs this; it needs SeaweedFS's `weed`."""
 
 import contextlib
 import json

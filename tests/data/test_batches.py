@@ -25,7 +25,7 @@ def numbered(folder, sizes, **sections):
         np.arange(first, first + size, dtype="<u2").tofile(folder / f"{first}.bin")
         files.append(ArrayFile(str(folder / f"{first}.bin"), np.dtype("<u2"), size))
     source = Source("numbers", 1.0, Stream(files))
-    return Batches(Corpus(WIDE, [source], [], ""), toy_config(**sections))
+    return Batches(Corpus(WIDE, [source], [], "", ["0"]), toy_config(**sections))
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
@@ -62,7 +62,7 @@ def test_batches_are_full_and_shifted_and_each_epoch_has_every_token(tmp_path, s
     np.testing.assert_array_equal(
         np.concatenate([batch.targets for batch in made]), (ids + 1) % total
     )
-    epochs = ids[: 3 * batches.windows].reshape(3, -1)
+    epochs = ids[: 3 * -(-total // 32)].reshape(3, -1)
     assert [len(set(epoch)) for epoch in epochs] == [total] * 3
     assert (epochs[0] != epochs[1]).any()
 

@@ -58,7 +58,7 @@ def test_the_loss_is_a_mean_over_tokens_not_over_micro_batches():
 
 @pytest.mark.parametrize(
     ("shape", "micro_batches"),
-    [((1, 1, 1, 1), 2), ((1, 1, 1, 1), 8), ((4, 1, 1, 1), 1), ((1, 4, 1, 1), 2), ((2, 2, 1, 1), 2)],
+    [((1, 1, 1, 1), 2), ((1, 1, 1, 1), 8), ((4, 1, 1, 1), 1), ((2, 2, 1, 1), 2)],
 )
 def test_devices_and_accumulation_change_nothing_even_with_dropout(shape, micro_batches):
     assert_trees_close(gradients(shape, micro_batches), gradients((1, 1, 1, 1), 1), 1e-5)

@@ -11,8 +11,9 @@ import pytest
 import quillax
 from tests.helpers import (
     GPT2,
-    assert_trees_close,
+    assert_same_run,
     finish,
+    fit,
     losses,
     metrics,
     prose,
@@ -24,15 +25,6 @@ from tests.helpers import (
     toy_flags,
     wait_until,
 )
-
-
-def fit(folder, data, stop_after=None, /, **sections):
-    return quillax.Trainer(toy_config(data, **sections), folder).fit(stop_after)
-
-
-def assert_same_run(actual, expected):
-    assert losses(actual) == losses(expected)
-    assert_trees_close(saved_state(actual), saved_state(expected), 0)
 
 
 def test_training_learns_and_reports(trained_run):

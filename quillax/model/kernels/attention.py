@@ -42,10 +42,14 @@ def reference(q: Queries, k: Keys, v: Keys, allowed: Array, matmul: Matmul) -> Q
     return matmul(jax.nn.softmax(scores), v.mT).reshape(batch, heads, queries, size)
 
 
+def block_size(length: int) -> int:
+    return max(QUERY_BLOCK, -(-length // MAX_BLOCKS))
+
+
 def blocked(q: Queries, k: Keys, v: Keys, allowed: Array, matmul: Matmul) -> Queries:
     """For keys in the queries' order: each block of queries skips all later keys."""
     length = q.shape[2]
-    block = max(QUERY_BLOCK, -(-length // MAX_BLOCKS))
+    block = block_size(length)
     outputs = []
     for start in range(0, length, block):
         rows, seen = slice(start, start + block), slice(start + block)

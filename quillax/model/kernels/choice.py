@@ -7,13 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from quillax import sharding
 from quillax.config import ModelConfig, Precision
 from quillax.model.kernels import attention, cross_entropy, hardware, matmul
 from quillax.model.kernels.attention import Keys, Mask, Queries
+from quillax.model.kernels.hardware import Device
+from quillax.sharding import AnyMesh
 
 
 @dataclass(frozen=True)
@@ -23,20 +25,26 @@ class Kernels:
     precision: Precision = "float32"
     platform: str = "cpu"
     has_cudnn: bool = False
-    mesh: Mesh | None = None
+    mesh: AnyMesh | None = None
     usage: hardware.Usage = "heavy"
 
     @classmethod
-    def tuned(cls, model: ModelConfig, mesh: Mesh, precision: Precision | None = None) -> "Kernels":
-        """The fastest kernels for a model on the mesh's devices."""
-        device = mesh.local_devices[0]
-        precision = precision or ("bfloat16" if hardware.has_bfloat16(device) else "float32")
-        usage: hardware.Usage = "light" if model.layers * model.width**2 <= 2**14 else "heavy"
-        return cls(precision, device.platform, hardware.has_cudnn_attention(device), mesh, usage)
+    def tuned(
+        cls, model: ModelConfig, mesh: AnyMesh, device: Device, precision: Precision | None = None
+    ) -> "Kernels":
+        """The fastest kernels for a model on a mesh of such devices."""
+        precision = precision or ("bfloat16" if device.has_bfloat16 else "float32")
+        is_tiny = mesh.size == 1 and model.layers * model.width**2 <= 2**14
+        usage: hardware.Usage = "light" if is_tiny else "heavy"
+        return cls(precision, device.platform, device.has_cudnn, mesh, usage)
+
+    @property
+    def logits_per_chunk(self) -> int:
+        return 2**24 if self.platform == "cpu" else 2**28
 
     def describe(self, head_size: int) -> str:
         """The choice for training, with the reason if it is not the fastest."""
-        if self._uses_cudnn(head_size):
+        if self.uses_cudnn(head_size):
             kind = "cuDNN flash attention"
         elif self.platform == "gpu":
             kind = (
@@ -73,13 +81,31 @@ class Kernels:
             return jax.vmap(product, in_axes=(0, None))(x, weight)
         return product(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
 
+    def lookup(
+        self, table: Float[Array, "vocabulary width"], ids: Int[Array, "batch sequence"]
+    ) -> Float[Array, "batch sequence width"]:
+        """`table[ids]`. By itself, the compiler would gather the whole batch everywhere."""
+        split = self.mesh is not None and sharding.shards(self.mesh, "vocabulary") > 1
+        axis = sharding.PLACEMENT["vocabulary"]
+
+        def rows(table: Array, ids: Array) -> Array:
+            if not split:
+                return table[ids]
+            own = table.at[ids - jax.lax.axis_index(axis) * len(table)]
+            found = own.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            return jax.lax.psum_scatter(found, axis, scatter_dimension=2, tiled=True)
+
+        inputs = sharding.spec("vocabulary"), sharding.spec("batch", "sequence")
+        outputs = sharding.spec("batch", "sequence", "features")
+        return sharding.per_device(rows, self.mesh, inputs, outputs)(table, ids)
+
     def attention(self, q: Queries, k: Keys, v: Keys, mask: Mask, *, cached: bool) -> Queries:
         """Attend to a cache's keys, or else to keys in the same order as the queries."""
         product = functools.partial(self.matmul, float32_result=True)
 
         def attend(q: Queries, k: Keys, v: Keys, mask: Mask) -> Queries:
             whole = not cached and q.shape[2] == k.shape[2]
-            if not cached and self._uses_cudnn(q.shape[3]):
+            if not cached and self.uses_cudnn(q.shape[3]):
                 if whole and mask.query_segments is None:
                     return attention.cudnn(q, k, v, None)
                 if q.shape[2] % 2 == 0:  # cuDNN's backward pass with a mask needs it.
@@ -105,20 +131,23 @@ class Kernels:
         vocab_size: int,
     ) -> Array:
         """The summed loss of the scored targets."""
+        pieces = sharding.shards(self.mesh, "vocabulary") if self.mesh else 1
         recipe = cross_entropy.Recipe(
             vocab_size,
             functools.partial(self.matmul, float32_result=True),
-            logits_per_chunk=2**24 if self.platform == "cpu" else 2**28,
+            self.logits_per_chunk,
+            vocabulary_axis=sharding.PLACEMENT["vocabulary"] if pieces > 1 else None,
         )
 
         def total(hidden: Array, head: Array, targets: Array) -> Array:
             flat = hidden.reshape(-1, hidden.shape[-1])
-            return cross_entropy.chunked(flat, head, targets.reshape(-1), recipe).reshape(1, 1)
+            return cross_entropy.chunked(flat, head, targets.reshape(-1), recipe).reshape(1, 1, 1)
 
-        rows = sharding.spec("batch", "sequence")
-        sharded = sharding.per_device(total, self.mesh, (rows, sharding.spec(), rows), rows)
+        rows, words = sharding.spec("batch", "sequence"), sharding.spec("vocabulary")
+        shares = sharding.spec("batch", "sequence", "vocabulary")
+        sharded = sharding.per_device(total, self.mesh, (rows, words, rows), shares)
         return sharded(hidden, head, targets).sum()
 
-    def _uses_cudnn(self, head_size: int) -> bool:
+    def uses_cudnn(self, head_size: int) -> bool:
         fits = head_size % 8 == 0 and head_size <= 128
         return self.has_cudnn and self.precision == "bfloat16" and fits

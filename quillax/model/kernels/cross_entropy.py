@@ -20,6 +20,8 @@ class Recipe(NamedTuple):
     vocab_size: int
     matmul: Matmul
     logits_per_chunk: int
+    vocabulary_axis: Any = None
+    """Under `shard_map`, the mesh axis that splits the head. Each device returns its share."""
 
 
 def reference(hidden: Hidden, head: Head, targets: Targets, recipe: Recipe) -> Array:
@@ -63,14 +65,17 @@ def _loss_and_slope(
     hidden: Hidden, head: Head, targets: Targets, recipe: Recipe
 ) -> tuple[Array, Array]:
     """The summed loss, and its derivative by the logits: softmax - one_hot."""
-    columns = jnp.arange(len(head))
+    axis = recipe.vocabulary_axis or ()
+    first = jax.lax.axis_index(axis) * len(head) if axis else 0
+    columns, targets = first + jnp.arange(len(head)), targets[:, None]
     logits = jnp.where(columns < recipe.vocab_size, recipe.matmul(hidden, head), -1e30)
-    logits -= logits.max(axis=1, keepdims=True)
+    logits -= jax.lax.pmax(logits.max(axis=1, keepdims=True), axis)
     odds = jnp.exp(logits)
-    total = odds.sum(axis=1, keepdims=True)
-    is_target, scored = columns == targets[:, None], targets[:, None] != UNSCORED
-    losses = jnp.log(total) - jnp.take_along_axis(logits, targets[:, None], axis=1, mode="clip")
-    return jnp.sum(losses, where=scored), jnp.where(scored, odds / total - is_target, 0)
+    total = jax.lax.psum(odds.sum(axis=1, keepdims=True), axis)
+    is_here = (targets >= first) & (targets < first + len(head))
+    losses = jnp.log(total) - jnp.take_along_axis(logits, targets - first, axis=1, mode="clip")
+    slope = jnp.where(targets != UNSCORED, odds / total - (columns == targets), 0)
+    return jnp.sum(losses, where=is_here), slope
 
 
 def _over_chunks(

@@ -3,34 +3,77 @@
 import ctypes
 import functools
 import importlib.util
+import os
 import sys
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
 
+from quillax.errors import InputError, suggest
 from quillax.files import cache_folder
 
 Usage = Literal["heavy", "light", "once"]
 """How much a program will run, and so how much compiling it deserves."""
 
+# Part of JAX's name for it, platform, GiB of memory, and the maker's dense bfloat16 TFLOP/s.
+_KNOWN = {
+    "a100": ("A100", "gpu", 80, 312),
+    "h100-pcie": ("H100 PCIe", "gpu", 80, 756),
+    "h100": ("H100", "gpu", 80, 989),
+    "h200": ("H200", "gpu", 140, 989),
+    "tpu-v4": ("TPU v4", "tpu", 32, 275),
+    "tpu-v5e": ("TPU v5 lite", "tpu", 16, 197),
+    "tpu-v5p": ("TPU v5", "tpu", 95, 459),
+    "tpu-v6e": ("TPU v6 lite", "tpu", 32, 918),
+}
+
 COMPILE_CACHE_BYTES = 2**31
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
-def has_bfloat16(device: Any) -> bool:
-    if device.platform == "cpu":
-        from numpy._core._multiarray_umath import __cpu_features__
+@dataclass(frozen=True)
+class Device:
+    """One device: its memory in bytes, and its dense bfloat16 FLOP/s if that is known."""
 
-        return bool(__cpu_features__.get("AVX512BF16"))
-    return device.platform != "gpu" or has_cudnn_attention(device) or not _is_nvidia(device)
+    name: str
+    platform: str
+    memory: int
+    peak_flops: float | None = None
+    has_bfloat16: bool = True
+    has_cudnn: bool = False
 
+    @property
+    def micro_batch_tokens(self) -> int:
+        """A larger micro-batch would take more memory and run no faster."""
+        return 4096 if self.platform == "cpu" else 2**17
 
-def has_cudnn_attention(device: Any) -> bool:
-    return _is_nvidia(device) and float(device.compute_capability) >= 8
+    @classmethod
+    def named(cls, name: str) -> "Device":
+        if name.lower() not in _KNOWN:
+            raise InputError(f"Unknown device {name}. {suggest(name.lower(), _KNOWN)}")
+        _, platform, gibibytes, teraflops = _KNOWN[name.lower()]
+        # By default JAX takes three quarters of a GPU's memory.
+        memory = int(gibibytes * 2**30 * (0.75 if platform == "gpu" else 1))
+        return cls(name, platform, memory, teraflops * 1e12, has_cudnn=platform == "gpu")
 
+    @classmethod
+    def at_hand(cls) -> "Device":
+        device = jax.local_devices()[0]
+        if device.platform == "cpu":
+            from numpy._core._multiarray_umath import __cpu_features__
 
-def _is_nvidia(device: Any) -> bool:
-    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+            memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+            has_bfloat16 = bool(__cpu_features__.get("AVX512BF16"))
+            return cls("cpu", "cpu", memory // jax.local_device_count(), None, has_bfloat16)
+        kind = device.device_kind
+        peaks = (teraflops * 1e12 for known, *_, teraflops in _KNOWN.values() if known in kind)
+        is_nvidia = "cuda" in device.client.platform_version.lower()
+        is_ampere = is_nvidia and float(device.compute_capability) >= 8
+        memory = (device.memory_stats() or {}).get("bytes_limit", 2**34)
+        return cls(
+            kind, device.platform, memory, next(peaks, None), is_ampere or not is_nvidia, is_ampere
+        )
 
 
 def compiler_options(platform: str, usage: Usage) -> dict[str, Any]:
@@ -38,8 +81,9 @@ def compiler_options(platform: str, usage: Usage) -> dict[str, Any]:
         return {}
     # Higher levels take up to five times as long to compile, and run no faster.
     options: dict[str, Any] = {"xla_backend_optimization_level": 0 if usage == "once" else 1}
-    if usage != "heavy":
-        # Ready-made elementwise kernels halve the compile time. Larger models run a tenth slower.
+    if usage == "light":
+        # Ready-made elementwise kernels halve the compile time. Larger models run a tenth
+        # slower with them, and they fail on the layouts that collectives leave.
         kinds = (f"LIBRARY_FUSION_TYPE_{kind}" for kind in ("INDIVIDUAL_DOT", "REDUCE", "ELTWISE"))
         options["xla_cpu_experimental_ynn_fusion_type"] = ",".join(kinds)
         options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"

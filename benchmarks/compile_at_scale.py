@@ -1,0 +1,58 @@
+"""Compile a training step for simulated devices, and compare its memory with the estimate.
+
+Takes the flags of `quillax train`. Nothing is allocated.
+"""
+
+import argparse
+import math
+import re
+import time
+
+import jax
+import numpy as np
+
+from quillax import Config, sharding
+from quillax.batch import Batch, Tokens
+from quillax.cli.flags import add_settings, given_sections
+from quillax.config import SECTIONS
+from quillax.data.corpus import vocabulary_size
+from quillax.model import Kernels, Transformer, parameter_count
+from quillax.model.kernels.hardware import Device
+from quillax.train.loop import step_program
+from quillax.train.plan import Plan
+from quillax.train.step import StepInputs
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--preset", default="gpt3-175b")
+for section in SECTIONS.values():
+    add_settings(parser, section)
+flags = parser.parse_args()
+config = Config.from_preset(flags.preset, **given_sections(flags))
+shape = (config.mesh.data or 1, config.mesh.fsdp, config.mesh.context, config.mesh.tensor)
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", math.prod(shape))
+
+mesh, device = sharding.make_mesh(shape), Device.at_hand()
+kernels = Kernels.tuned(config.model, mesh, device, config.train.precision)
+model = Transformer.sized(config.model, vocabulary_size(config.data), kernels)
+plan = Plan.choose(config, model, device)
+ids = jax.ShapeDtypeStruct(
+    (plan.micro_batches, plan.rows, config.model.context),
+    np.int32,
+    sharding=sharding.named(mesh, None, "batch", "sequence"),
+)
+started = time.perf_counter()
+arguments = plan.state, Batch(Tokens(ids), ids), StepInputs.at(config, 1, 10)
+compiled = step_program(config, plan).lower(*arguments).compile()
+seconds, memory = time.perf_counter() - started, compiled.memory_analysis()
+
+state, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
+shapes = set(re.findall(r"(?:f32|bf16)\[([\d,]+)\]", compiled.as_text()))
+largest = max(shapes, key=lambda sizes: math.prod(map(int, sizes.split(","))))
+print(
+    f"{parameter_count(model):,} parameters on {mesh.size} devices, compiled in {seconds:.1f} s; "
+    f"{plan.micro_batches} x {plan.micro_batch_size}, remat {plan.model.remat}\n"
+    f"arguments {state / 2**30:.2f} GiB, temporaries {temporaries / 2**30:.2f} GiB, "
+    f"estimate {plan.bytes_per_device / (state + temporaries):.2f} x their sum; "
+    f"largest array [{largest}]"
+)

@@ -1,0 +1,111 @@
+"""Several processes as one job, through `jax.distributed`."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from quillax.config import ClusterConfig
+from quillax.console import log
+from quillax.errors import InputError, QuillaxError
+
+
+def join(config: ClusterConfig) -> None:
+    """Connect to the job's other processes, if it has any. Afterwards only the first one logs."""
+    options = launch_options(config, os.environ)
+    if options is not None and not jax.distributed.is_initialized():
+        jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM over.
+        options["heartbeat_timeout_seconds"] = config.peer_timeout
+        options["shutdown_timeout_seconds"] = config.peer_timeout
+        try:
+            jax.distributed.initialize(**options)
+        except (ValueError, RuntimeError) as error:
+            raise InputError(f"Could not join the cluster: {error}") from None
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise InputError("This host is one of a pod. Add --detect-cluster.")
+    if not is_first():
+        log.setLevel(logging.ERROR)
+
+
+def launch_options(config: ClusterConfig, environment: Mapping[str, str]) -> dict[str, Any] | None:
+    """Arguments for `jax.distributed.initialize`, or None for a job of one process."""
+    if config.num_processes == 1:
+        return None
+    if config.coordinator:
+        host = config.coordinator.rpartition(":")[0]
+        on_loopback = host in ("localhost", "[::1]") or host.startswith("127.")
+        return {
+            "coordinator_address": config.coordinator,
+            "num_processes": config.num_processes,
+            "process_id": config.process_id,
+            # The coordinator has no password, so a local job does not listen to the network.
+            "coordinator_bind_address": config.coordinator if on_loopback else None,
+            "cluster_detection_method": "deactivate",
+        }
+    if (tasks := int(environment.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        devices = _slurm_devices(environment, tasks)
+        return {"cluster_detection_method": "slurm", "local_device_ids": devices}
+    return {} if config.detect_cluster else None
+
+
+def _slurm_devices(environment: Mapping[str, str], tasks: int) -> list[int]:
+    """This task's GPUs; none listed means all that it can see. JAX by itself would take one."""
+    per_node = -(-tasks // int(environment.get("SLURM_STEP_NUM_NODES", 1)))
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    share = len(visible.split(",")) // per_node if visible else 1
+    if per_node == 1 or "SLURM_GPUS_PER_TASK" in environment:
+        return []
+    first = share * int(environment["SLURM_LOCALID"])
+    return list(range(first, first + share))
+
+
+def leave() -> None:
+    """Wait for the others, which would take the first process's exit for a crash."""
+    if jax.distributed.is_initialized():
+        jax.distributed.shutdown()
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def start_vote(*values: int) -> Callable[[], list[int]]:
+    """Ask for the highest of each value over all processes. Only the answer waits for devices."""
+    if jax.process_count() == 1:
+        return lambda: list(values)
+    spread, highest = _ballot_box()
+    own = np.array([values], np.int32)
+    result = highest(
+        jax.make_array_from_callback((jax.device_count(), len(values)), spread, lambda _: own)
+    )
+    return result.tolist
+
+
+def vote(*values: int) -> list[int]:
+    return start_vote(*values)()
+
+
+def on_first(work: Callable[[], object]) -> None:
+    """Do something in the first process alone. The others wait, and fail if it does."""
+    try:
+        if is_first():
+            work()
+    except QuillaxError as error:
+        vote(error.exit_status)
+        raise
+    if status := vote(0)[0]:
+        kind = InputError if status == InputError.exit_status else QuillaxError
+        raise kind("The first process failed. Its log has the cause.")
+
+
+@functools.cache
+def _ballot_box() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+    mesh = Mesh(np.array(jax.devices()), "devices")
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    highest = jax.jit(lambda ballots: ballots.max(axis=0), out_shardings=everywhere)
+    return NamedSharding(mesh, PartitionSpec("devices")), highest

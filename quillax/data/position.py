@@ -1,0 +1,31 @@
+"""From a step to a place in the data, allowing for skipped batches and for branches."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from quillax.config import Config
+from quillax.data.shuffle import dealt_counts
+
+
+class Position(msgspec.Struct, frozen=True):
+    """A mixture began after this many batches, when each source had given this many examples."""
+
+    batches: int = 0
+    examples: dict[str, int] = {}
+    """By the source's fingerprint."""
+
+    def after(self, step: int, config: Config, fingerprints: Sequence[str]) -> "Position":
+        """Where the run that has these settings stands after a step."""
+        batches = batch_number(step, config.train.skipped_ranges)
+        total = (batches - self.batches) * config.train.batch_size
+        counts = zip(fingerprints, dealt_counts(total, config.data.shares), strict=True)
+        read = {mark: self.examples.get(mark, 0) + count for mark, count in counts}
+        return Position(batches, self.examples | read)
+
+
+def batch_number(step: int, skipped: Sequence[range]) -> int:
+    """The batch that a step reads. Both count from 1, and agree until a batch is skipped."""
+    for span in skipped:
+        step += len(span) * (step >= span.start)
+    return step

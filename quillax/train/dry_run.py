@@ -1,0 +1,63 @@
+"""What a run would cost. Nothing is written, tokenized, allocated or compiled."""
+
+from dataclasses import dataclass
+
+import jax
+from jax.sharding import AbstractMesh, AxisType
+
+from quillax import sharding
+from quillax.config import Config, Remat
+from quillax.console import log
+from quillax.data.corpus import source_sizes, vocabulary_size
+from quillax.model import Kernels, Transformer, flops_per_token, parameter_count
+from quillax.model.kernels.hardware import Device
+from quillax.train.plan import Plan, count_steps
+
+
+@dataclass(frozen=True)
+class Estimate:
+    parameters: int
+    flops: float
+    steps: int
+    tokens: int
+    epochs: dict[str, float] | None
+    """By source, if data was given."""
+    device: str
+    mesh: dict[str, int]
+    micro_batch_size: int
+    remat: Remat
+    bytes_per_device: int
+    fits: bool
+
+
+def estimate(config: Config, device_name: str | None = None) -> Estimate:
+    """For the settings' mesh, whether or not it is at hand, on this or a named kind of device."""
+    device = Device.named(device_name) if device_name else Device.at_hand()
+    asked = config.mesh
+    split = asked.fsdp * asked.context * asked.tensor
+    devices = split * (asked.data or max(1, jax.device_count() // split))
+    shape = sharding.mesh_shape(asked, config.model, devices)
+    mesh = AbstractMesh(shape, sharding.MESH_AXES, (AxisType.Auto,) * len(shape))
+    kernels = Kernels.tuned(config.model, mesh, device, config.train.precision)
+    model = Transformer.sized(config.model, vocabulary_size(config.data), kernels)
+    plan = Plan.choose(config, model, device)
+
+    sizes = source_sizes(config.data) if config.data.paths else []
+    steps = count_steps(config, model, [size.tokens for size in sizes])
+    tokens = steps * config.train.batch_size * config.model.context
+    if not all(size.is_exact for size in sizes):
+        log.info("Text that is not prepared was judged by its file sizes, so epochs are estimates.")
+    shares = zip(sizes, config.data.shares, strict=False)
+    return Estimate(
+        parameters=parameter_count(model),
+        flops=float(tokens * flops_per_token(model)),
+        steps=steps,
+        tokens=tokens,
+        epochs={size.name: tokens * share / max(1, size.tokens) for size, share in shares} or None,
+        device=device.name,
+        mesh=dict(mesh.shape),
+        micro_batch_size=plan.micro_batch_size,
+        remat=plan.model.remat,
+        bytes_per_device=plan.bytes_per_device,
+        fits=plan.bytes_per_device <= device.memory,
+    )

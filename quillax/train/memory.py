@@ -1,0 +1,68 @@
+"""An estimate of a step's memory on one device, from shapes alone.
+
+The counts of live arrays below were read off XLA's buffer assignments for the CPU, which
+benchmarks/compile_at_scale.py compares them with.
+"""
+
+import math
+from typing import Any
+
+import jax
+
+from quillax import sharding
+from quillax.config import Config, Remat
+from quillax.model import Transformer
+from quillax.model.kernels import attention
+from quillax.model.transformer import MAX_UNROLLED_LAYERS
+from quillax.train.step import TrainState
+
+FLOAT = 4
+
+
+class MemoryModel:
+    def __init__(self, config: Config, model: Transformer, state: TrainState) -> None:
+        shape, kernels, mesh = config.model, model.kernels, model.kernels.mesh
+        assert mesh is not None
+        tensor, context = sharding.shards(mesh, "heads"), sharding.shards(mesh, "sequence")
+        self.layers, self.tokens_per_row = shape.layers, shape.context // context
+        self.state, self.gradients = _bytes_on_device(state), _bytes_on_device(state.params)
+
+        # Bytes for each token in one layer.
+        product = 2 if kernels.precision == "bfloat16" and kernels.platform != "cpu" else FLOAT
+        width, hidden = shape.width / tensor, shape.hidden_width / tensor
+        keys = shape.key_heads * shape.head_size / tensor
+        blocks = 1 if context > 1 else -(-shape.context // attention.block_size(shape.context))
+        scores = FLOAT * shape.heads / tensor * shape.context * (blocks + 1) / (2 * blocks)
+        scores *= not kernels.uses_cudnn(shape.head_size)
+        dense = 15 * FLOAT * width + 5 * product * hidden
+        fused = 0.75 if shape.layers <= MAX_UNROLLED_LAYERS else 1
+        products = 2 * width + 2 * keys + (2 if shape.mlp == "swiglu" else 1) * hidden
+        self.kept: dict[Remat, float] = {
+            "none": fused * (dense + 2.25 * scores),
+            "products": FLOAT * width + product * products,
+            "full": FLOAT * width,
+        }
+        self.working = dense + 1.5 * scores
+
+        # Weights that FSDP gathers, with their gradients.
+        sizes = [
+            FLOAT * leaf.size / shape.layers for leaf in jax.tree.leaves(state.params["blocks"])
+        ]
+        self.layer = 2 * sum(sizes) / tensor
+        self.vocabulary, self.chunk = model.padded_vocab_size / tensor, kernels.logits_per_chunk
+        self.head = 3 * FLOAT * self.vocabulary * shape.width
+        owned = max(sizes) * -(-shape.layers // mesh.size)
+        self.muon = 2 * self.gradients + 4 * owned if config.optimizer.name == "muon" else 0
+
+    def bytes(self, remat: Remat, micro_batch_size: int, micro_batches: int) -> int:
+        tokens = micro_batch_size * self.tokens_per_row
+        in_a_layer = self.layer + tokens * self.working
+        in_the_loss = self.head + 2 * FLOAT * min(self.chunk, tokens * self.vocabulary)
+        kept = self.layers * tokens * self.kept[remat]
+        backward = min(2, micro_batches) * self.gradients + kept + max(in_a_layer, in_the_loss)
+        return int(self.state + max(backward, self.muon))
+
+
+def _bytes_on_device(tree: Any) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
