@@ -20,7 +20,7 @@ class _Stderr(logging.Handler):
 
 log = logging.getLogger("quillax")
 log.addHandler(_Stderr())
-log.setLevel(logging.INFO)
+log.setLevel(log.level or logging.INFO)
 log.propagate = False
 
 

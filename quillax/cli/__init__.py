@@ -1,5 +1,6 @@
 """The `quillax` command. Each verb's module adds its flags and calls the library."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -56,9 +57,12 @@ def run() -> NoReturn:
     gc.set_threshold(200_000)
     # Orbax logs a traceback for each failure that it also raises.
     logging.getLogger("absl").addFilter(lambda _: False)
-    sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    # Only results go to stdout. Some native libraries print there, so theirs becomes stderr.
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace")
+    os.dup2(2, 1)
     status = main()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
     # Any other failure is this host's alone, and its peers find out when it has gone.
     if status != 1 and (cluster := sys.modules.get("quillax.cluster")):
         cluster.leave()
