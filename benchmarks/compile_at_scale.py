@@ -9,7 +9,6 @@ import re
 import time
 
 import jax
-import numpy as np
 
 from quillax import Config, sharding
 from quillax.batch import Batch, Tokens
@@ -36,11 +35,7 @@ mesh, device = sharding.make_mesh(shape), Device.at_hand()
 kernels = Kernels.tuned(config.model, mesh, device, config.train.precision)
 model = Transformer.sized(config.model, vocabulary_size(config.data), kernels)
 plan = Plan.choose(config, model, device)
-ids = jax.ShapeDtypeStruct(
-    (plan.micro_batches, plan.rows, config.model.context),
-    np.int32,
-    sharding=sharding.named(mesh, None, "batch", "sequence"),
-)
+ids = plan.batch
 started = time.perf_counter()
 arguments = plan.state, Batch(Tokens(ids), ids), StepInputs.at(config, 1, 10)
 compiled = step_program(config, plan).lower(*arguments).compile()

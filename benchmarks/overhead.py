@@ -50,7 +50,6 @@ with (
 bare, stalls = (sum(end - start for start, end in spans) for spans in (steps, saves[:-1]))
 loop = steps[-1][1] - steps[0][0] - bare - stalls
 stall, interval = stalls / (len(saves) - 1), quillax.TrainConfig.save_every
+share = stall / (interval * bare / len(steps))
 print(f"step {1e3 * bare / len(steps):.1f} ms, loop overhead {loop / bare:.2%}")
-print(
-    f"save stall {1e3 * stall:.0f} ms, {stall / (interval * bare / len(steps)):.2%} of {interval} steps"
-)
+print(f"save stall {1e3 * stall:.0f} ms, {share:.2%} of {interval} steps")

@@ -79,5 +79,5 @@ def batch_of(run_folder: PathLike, step: int, paths: tuple[str, ...] = ()) -> li
     rows = np.c_[tokens.ids, targets[:, -1]].tolist()
     return [
         Example(corpus.sources[source].name, ids, spelling(run.tokenizer, ids))
-        for source, ids in zip(batches.places(step)[0], rows, strict=True)
+        for source, ids in zip(batches.sources(step), rows, strict=True)
     ]

@@ -2,15 +2,13 @@
 
 import json
 import signal
-from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
 
-from quillax import ClusterConfig, InputError, sharding
+from quillax import ClusterConfig, InputError
 from quillax.cluster import launch_options
-from quillax.train.feeder import Feeder
+from quillax.train.feeder import rows_on
 from tests.helpers import (
     finish,
     fit,
@@ -21,6 +19,7 @@ from tests.helpers import (
     toy_flags,
     wait_until,
 )
+from tests.train.test_meshes import planned
 
 SETTINGS = {"train": {"steps": 2000, "save_every": 10}, "optimizer": {"learning_rate": 1e-3}}
 
@@ -62,23 +61,11 @@ def test_two_hosts_finish_together_and_one_reports(tmp_path, text_file):
 
 
 def test_each_host_reads_only_its_rows():
-    mesh = sharding.make_mesh((2, 2, 1, 2))
-    plan = SimpleNamespace(
-        micro_batches=2, rows=8, model=SimpleNamespace(kernels=SimpleNamespace(mesh=mesh))
+    _, plan = planned((2, 2, 1, 2), train={"batch_size": 16, "micro_batch_size": 2})
+    first, second = (
+        rows_on(host.flat, plan, 15).tolist() for host in plan.model.kernels.mesh.devices
     )
-    everywhere = sharding.named(mesh, None, "batch", "sequence").devices_indices_map((2, 8, 32))
-
-    def rows_of(devices):
-        own = mock.Mock(
-            addressable_devices_indices_map=lambda _: {d: everywhere[d] for d in devices}
-        )
-        with mock.patch.object(sharding, "named", return_value=own):
-            return Feeder(SimpleNamespace(size=15, context=32), plan).rows.tolist()
-
-    assert [rows_of(host.flat) for host in mesh.devices] == [
-        [0, 1, 2, 3, 8, 9, 10, 11],
-        [4, 5, 6, 7, 12, 13, 14],
-    ]
+    assert (first, second) == ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14])
 
 
 @pytest.mark.parametrize(

@@ -132,4 +132,4 @@ def _readable(value: Any) -> str:
         return f"{value:,.0f}" if 1e4 <= value < 1e12 else f"{value:.5g}"
     if isinstance(value, dict):
         return ", ".join(f"{key} {_readable(each)}" for key, each in value.items())
-    return f"{value:,}" if isinstance(value, int) else str(value)
+    return f"{value:,}" if type(value) is int else str(value)

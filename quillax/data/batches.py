@@ -12,17 +12,24 @@ from quillax.data.shuffle import dealt, permuted, scramble
 from quillax.data.token_files import check_ids
 from quillax.errors import InputError
 
-_EXAMPLES_PLACED_AT_ONCE = 4096
+# Small batches are read several at a time, or NumPy's fixed costs would show beside the step.
+_TOKENS_READ_AT_ONCE = 2**16
 
 
 class Batches:
     """Each source is a ring of tokens, cut into windows that are shuffled anew each epoch.
 
     The last window runs on into the first, so no token is dropped, and the cuts move from epoch
-    to epoch.
+    to epoch. A host that holds only some `rows` of a batch reads only those.
     """
 
-    def __init__(self, corpus: Corpus, config: Config, start: Position = Position()) -> None:  # noqa: B008
+    def __init__(
+        self,
+        corpus: Corpus,
+        config: Config,
+        start: Position = Position(),  # noqa: B008
+        rows: np.ndarray | None = None,
+    ) -> None:
         self.config, self.start = config, start
         self.corpus, self.context = corpus, config.model.context
         self.size, self.seed = config.train.batch_size, config.train.seed
@@ -34,17 +41,14 @@ class Batches:
                     f"{self.context:,} needs at least {self.context + 1:,}. "
                     "Add text, or lower --model.context."
                 )
-        self._steps_at_once = max(1, _EXAMPLES_PLACED_AT_ONCE // self.size)
-        self._places = functools.lru_cache(2)(self._places_for_steps)
+        self._steps_at_once = max(1, _TOKENS_READ_AT_ONCE // (self.size * self.context))
+        self.rows = np.arange(self.size) if rows is None else rows
+        self._read = functools.lru_cache(1)(self._read_group)
 
-    def at(self, step: int, rows: np.ndarray | slice = slice(None)) -> Batch:
-        """The batch of a step, counted from 1; or only some of its rows."""
-        sources, starts = self.places(step)[:, rows]
-        windows = np.empty((len(starts), self.context + 1), np.int32)
-        for number, source in enumerate(self.corpus.sources):
-            if (own := sources == number).any():
-                windows[own] = source.tokens.windows(starts[own], self.context + 1)
-        check_ids(windows, self.corpus.tokenizer, f"Step {step}'s batch")
+    def at(self, step: int) -> Batch:
+        """The batch of a step, counted from 1."""
+        group, offset = divmod(self._batches_before(step), self._steps_at_once)
+        windows = self._read(group)[offset]
         ids = windows[:, :-1]
         if not self.isolate:
             return Batch(Tokens(ids), windows[:, 1:])
@@ -55,10 +59,10 @@ class Batches:
         positions = columns - np.maximum.accumulate(begins * columns, axis=1)
         return Batch(Tokens(ids, positions, begins.cumsum(axis=1, dtype=np.int32)), windows[:, 1:])
 
-    def places(self, step: int) -> np.ndarray:
-        """Two rows: each example's source, and where it starts there."""
+    def sources(self, step: int) -> np.ndarray:
+        """The number of the source that each row comes from."""
         group, offset = divmod(self._batches_before(step), self._steps_at_once)
-        return self._places(group)[:, offset * self.size : (offset + 1) * self.size]
+        return self._places(group)[0, offset]
 
     def epochs(self, step: int) -> list[float]:
         """How many times each source has been read after a step."""
@@ -75,7 +79,17 @@ class Batches:
     def _windows(self, tokens: int) -> int:
         return -(-tokens // self.context)
 
-    def _places_for_steps(self, group: int) -> np.ndarray:
+    def _read_group(self, group: int) -> np.ndarray:
+        sources, starts = self._places(group)
+        windows = np.empty((*starts.shape, self.context + 1), np.int32)
+        for number, source in enumerate(self.corpus.sources):
+            if (own := sources == number).any():
+                windows[own] = found = source.tokens.windows(starts[own], self.context + 1)
+                check_ids(found, self.corpus.tokenizer, source.name)
+        return windows
+
+    def _places(self, group: int) -> np.ndarray:
+        """Each example's source, and where it starts there: [2, steps, rows]."""
         count = self._steps_at_once * self.size
         places, sources = np.empty((2, count), np.int64), self.corpus.sources
         hands = dealt(group * count + np.arange(count), [source.weight for source in sources])
@@ -89,4 +103,4 @@ class Batches:
             shifts = np.where(epochs > 0, (keys % self.context).astype(np.int64), 0)
             places[0, rows] = number
             places[1, rows] = permuted(indices, windows, keys) * self.context + shifts
-        return places
+        return places.reshape(2, -1, self.size)[:, :, self.rows]

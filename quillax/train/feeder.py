@@ -1,37 +1,42 @@
-"""From a step's number to its batch on the devices."""
+"""From a step's number to its batch, laid out as the compiled step takes it."""
+
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 import numpy as np
 
-from quillax import sharding
 from quillax.batch import UNSCORED, Batch, Tokens
 from quillax.data.batches import Batches
 from quillax.train.plan import Plan
 
 
-class Feeder:
-    """Each host reads only the rows that its devices hold."""
+def rows_on(devices: Iterable[Any], plan: Plan, batch_size: int) -> np.ndarray:
+    """The rows of a batch that these devices hold, and so all that their host must read."""
+    pieces = plan.batch.sharding.devices_indices_map(plan.batch.shape)
+    own = np.zeros(plan.batch.shape[:2], bool)
+    for device in pieces.keys() & devices:
+        own[pieces[device][:2]] = True
+    return np.flatnonzero(own.ravel()[:batch_size])
 
+
+class Feeder:
     def __init__(self, batches: Batches, plan: Plan) -> None:
-        self.batches, self.shape = batches, (plan.micro_batches, plan.rows, batches.context)
-        assert plan.model.kernels.mesh is not None
-        self.sharding = sharding.named(plan.model.kernels.mesh, None, "batch", "sequence")
-        pieces = self.sharding.addressable_devices_indices_map(self.shape).values()
-        own = np.zeros(self.shape[:2], bool)
-        for piece in filter(None, pieces):
-            own[piece[:2]] = True
-        self.rows = np.flatnonzero(own.ravel()[: batches.size])
+        self.batches, self.like = batches, plan.batch
 
     def abstract(self) -> Batch:
         """The shapes and shardings of every batch."""
-        array = jax.ShapeDtypeStruct(self.shape, np.int32, sharding=self.sharding)
-        return Batch(Tokens(array, array, array) if self.batches.isolate else Tokens(array), array)
+        like = self.like
+        return Batch(Tokens(like, like, like) if self.batches.isolate else Tokens(like), like)
 
     def at(self, step: int) -> Batch:
-        tokens, targets = self.batches.at(step, self.rows)
-        return Batch(jax.tree.map(self._placed, tokens), self._placed(targets, UNSCORED))
+        tokens, targets = self.batches.at(step)
+        return Batch(jax.tree.map(self._laid_out, tokens), self._laid_out(targets, UNSCORED))
 
-    def _placed(self, rows: np.ndarray, padding: int = 0) -> jax.Array:
-        whole = np.full(self.shape, padding, np.int32)
-        whole.reshape(-1, self.shape[2])[self.rows] = rows
-        return jax.make_array_from_callback(self.shape, self.sharding, whole.__getitem__)
+    def _laid_out(self, rows: np.ndarray, padding: int = 0) -> Any:
+        shape, placed = self.like.shape, self.like.sharding
+        whole = np.full(shape, padding, np.int32)
+        whole.reshape(-1, shape[2])[self.batches.rows] = rows
+        if placed.is_fully_addressable:  # The compiled step then places it, and sooner.
+            return whole
+        return jax.make_array_from_callback(shape, placed, whole.__getitem__)

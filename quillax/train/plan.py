@@ -46,6 +46,14 @@ class Plan:
     bytes_per_device: int
 
     @property
+    def batch(self) -> jax.ShapeDtypeStruct:
+        """The shape and sharding of each of a batch's arrays."""
+        assert self.model.kernels.mesh is not None
+        placed = sharding.named(self.model.kernels.mesh, None, "batch", "sequence")
+        shape = self.micro_batches, self.rows, self.model.config.context
+        return jax.ShapeDtypeStruct(shape, "int32", sharding=placed)
+
+    @property
     def shardings(self) -> TrainState:
         return jax.tree.map(lambda leaf: leaf.sharding, self.state)
 

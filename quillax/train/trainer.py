@@ -21,6 +21,7 @@ from quillax.model.kernels.hardware import Device
 from quillax.saved.run_folder import History, Run, RunFolder, TrainResult
 from quillax.train import resume
 from quillax.train.dry_run import Estimate, estimate
+from quillax.train.feeder import rows_on
 from quillax.train.loop import Loop
 from quillax.train.metrics import check_trackers
 from quillax.train.origin import Parent
@@ -111,10 +112,12 @@ class Trainer:
                 f"The budget is {history.steps:,} steps, and counts the {history.origin.step:,} "
                 "before the branch. Raise it."
             )
-        batches = Batches(corpus, config, history.position)
         # Hosts must choose alike, so they plan for the smallest among them.
         device = replace(device, memory=-cluster.vote(-(device.memory >> 20))[0] << 20)
-        return Run(config, corpus.tokenizer, history), Plan.choose(config, model, device), batches
+        plan = Plan.choose(config, model, device)
+        rows = rows_on(jax.local_devices(), plan, config.train.batch_size)
+        batches = Batches(corpus, config, history.position, rows)
+        return Run(config, corpus.tokenizer, history), plan, batches
 
     def _parent(self, earlier: Run | None) -> Parent | None:
         if self.from_model is None:

@@ -18,14 +18,14 @@ from tests.numpy_model import token_losses
 WIDE = quillax.Tokenizer.from_tokens("wide", [b"x"] * 60_000)
 
 
-def numbered(folder, sizes, **sections):
+def numbered(folder, sizes, rows=None, **sections):
     """Batches of shards in which each token is its own position."""
     files, edges = [], np.cumsum([0, *sizes])
     for first, size in zip(edges, sizes, strict=False):
         np.arange(first, first + size, dtype="<u2").tofile(folder / f"{first}.bin")
         files.append(ArrayFile(str(folder / f"{first}.bin"), np.dtype("<u2"), size))
     source = Source("numbers", 1.0, Stream(files))
-    return Batches(Corpus(WIDE, [source], [], "", ["0"]), toy_config(**sections))
+    return Batches(Corpus(WIDE, [source], [], "", ["0"]), toy_config(**sections), rows=rows)
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
@@ -73,10 +73,10 @@ def test_no_full_window_is_refused(tmp_path):
 
 
 def test_a_batch_depends_only_on_seed_and_step(tmp_path):
-    first, again = numbered(tmp_path, [50_000]), numbered(tmp_path, [50_000])
+    first, again = numbered(tmp_path, [50_000]), numbered(tmp_path, [50_000], np.array([1, 6]))
     wanted = first.at(10**9).targets
     again.at(1)
-    np.testing.assert_array_equal(again.at(10**9, np.array([1, 6])).targets, wanted[[1, 6]])
+    np.testing.assert_array_equal(again.at(10**9).targets, wanted[[1, 6]])
     assert (numbered(tmp_path, [50_000], train={"seed": 1}).at(10**9).targets != wanted).all()
 
 

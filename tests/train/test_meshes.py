@@ -43,8 +43,7 @@ def batch(seed, plan):
         0, 259, (2, plan.micro_batches, plan.rows, plan.model.config.context)
     )
     segments = np.cumsum(ids % 16 == 0, axis=2)
-    placed = sharding.named(plan.model.kernels.mesh, None, "batch", "sequence")
-    return jax.device_put(Batch(Tokens(ids, None, segments), targets), placed)
+    return jax.device_put(Batch(Tokens(ids, None, segments), targets), plan.batch.sharding)
 
 
 @functools.cache
@@ -78,12 +77,7 @@ def test_rematerialisation_changes_no_gradient(variant, remat):
 
 
 def compiled_step(config, plan):
-    shape = (plan.micro_batches, plan.rows, config.model.context)
-    placed = sharding.named(plan.model.kernels.mesh, None, "batch", "sequence")
-    ids, inputs = (
-        jax.ShapeDtypeStruct(shape, np.int32, sharding=placed),
-        StepInputs.at(config, 1, 9),
-    )
+    ids, inputs = plan.batch, StepInputs.at(config, 1, 9)
     return step_program(config, plan).lower(plan.state, Batch(Tokens(ids), ids), inputs).compile()
 
 

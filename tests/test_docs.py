@@ -1,0 +1,20 @@
+import re
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def test_the_python_examples_run(tmp_path, text_file, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "book.txt", "other.txt":
+        (tmp_path / name).write_bytes(text_file.read_bytes())
+    names = {}
+    for page in "training.md", "generation.md":
+        for code in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL):
+            shorter = '{"steps": 2}, mesh={"data": 1}'
+            exec(code.replace('{"steps": 200}', shorter).replace('"small"', '"tiny"'), names)
+    assert names["result"].step == 2
+    assert float(names["metrics"].loss) == pytest.approx(5.557, abs=1e-3)
+    assert names["lm"].tokenizer.decode(names["ids"]) == "Once"
