@@ -42,6 +42,6 @@ class Validator:
 
 
 def sample(model: Transformer, tokenizer: Tokenizer, params: Params) -> str:
-    engine = Engine(model.clone(kernels=replace(model.kernels, usage="once")), tokenizer)
+    engine = Engine(model.clone(kernels=replace(model.kernels, once=True)), tokenizer)
     updates = engine.run(params, [Request(tokenizer.encode("\n"), SAMPLE)])
     return tokenizer.decode(token for update in updates for token in update.token_ids)

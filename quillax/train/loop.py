@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -145,7 +146,8 @@ class Loop:
             log.info(f"Resuming from step {restored[0]}.")
             return restored[0], TrainState(**restored[1])
         model, optimizer = self.plan.model, self.config.optimizer
-        jit = functools.partial(model.kernels.jit, out_shardings=self.plan.shardings)
+        kernels = replace(model.kernels, once=model.kernels.tiny)
+        jit = functools.partial(kernels.jit, out_shardings=self.plan.shardings)
         if origin is None:
             start = functools.partial(initial_state, model, optimizer)
             return 0, jit(start)(key_data(self.config.train.seed))

@@ -26,7 +26,10 @@ class Kernels:
     platform: str = "cpu"
     has_cudnn: bool = False
     mesh: AnyMesh | None = None
-    usage: hardware.Usage = "heavy"
+    tiny: bool = False
+    """The model takes about as long to compile as to use."""
+    once: bool = False
+    """Its programs run once, so they are not worth optimising."""
 
     @classmethod
     def tuned(
@@ -35,8 +38,7 @@ class Kernels:
         """The fastest kernels for a model on a mesh of such devices."""
         precision = precision or ("bfloat16" if device.has_bfloat16 else "float32")
         is_tiny = mesh.size == 1 and model.layers * model.width**2 <= 2**14
-        usage: hardware.Usage = "light" if is_tiny else "heavy"
-        return cls(precision, device.platform, device.has_cudnn, mesh, usage)
+        return cls(precision, device.platform, device.has_cudnn, mesh, is_tiny)
 
     @property
     def logits_per_chunk(self) -> int:
@@ -57,7 +59,7 @@ class Kernels:
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit` with this platform's compiler options, which only an outermost jit takes."""
-        tuning = hardware.compiler_options(self.platform, self.usage)
+        tuning = hardware.compiler_options(self.platform, tiny=self.tiny, once=self.once)
         return jax.jit(function, compiler_options=tuning, **options)
 
     def matmul(self, a: Array, b: Array, *, float32_result: bool = False) -> Array:

@@ -6,15 +6,12 @@ import importlib.util
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
 from quillax.errors import InputError, suggest
 from quillax.files import cache_folder
-
-Usage = Literal["heavy", "light", "once"]
-"""How much a program will run, and so how much compiling it deserves."""
 
 # Part of JAX's name for it, platform, GiB of memory, and the maker's dense bfloat16 TFLOP/s.
 _KNOWN = {
@@ -76,12 +73,12 @@ class Device:
         )
 
 
-def compiler_options(platform: str, usage: Usage) -> dict[str, Any]:
+def compiler_options(platform: str, *, tiny: bool, once: bool) -> dict[str, Any]:
     if platform != "cpu":
         return {}
     # Higher levels take up to five times as long to compile, and run no faster.
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0 if usage == "once" else 1}
-    if usage == "light":
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0 if once else 1}
+    if tiny:
         # Ready-made elementwise kernels halve the compile time. Larger models run a tenth
         # slower with them, and they fail on the layouts that collectives leave.
         kinds = (f"LIBRARY_FUSION_TYPE_{kind}" for kind in ("INDIVIDUAL_DOT", "REDUCE", "ELTWISE"))
