@@ -30,11 +30,13 @@ STREAM_BURST = 4
 
 def load(model: PathLike, precision: Precision | None = None) -> "LanguageModel":
     """The newest checkpoint of a run, on one device. It needs no data and no network."""
-    return LanguageModel(model, precision)
+    loaded = LanguageModel(model, precision)
+    _ = loaded.params
+    return loaded
 
 
 class LanguageModel:
-    """Weights are read on first use, so that a bad request fails before any work is done."""
+    """Made directly, it reads its weights on first use, so a bad request fails before any work."""
 
     def __init__(self, location: PathLike, precision: Precision | None = None) -> None:
         set_up()

@@ -19,6 +19,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _evaluate(flags: Flags) -> None:
     reading = given(flags, DataConfig)
-    model = quillax.load(flags.model, flags.precision)
+    model = quillax.LanguageModel(flags.model, flags.precision)
     score = model.evaluate(reading.pop("paths", ()), flags.context, flags.stride, **reading)
     print_result(flags, score)

@@ -21,7 +21,7 @@ def _generate(flags: Flags) -> None:
     options = given(flags, Sampling)
     sampling = Sampling(**options)
     prompts = [flags.prompt] if flags.input is None else read_prompts(flags.input)
-    model = quillax.load(flags.model, flags.precision)
+    model = quillax.LanguageModel(flags.model, flags.precision)
     if len(prompts) * sampling.n == 1 and not flags.json:
         for piece in model.stream(prompts[0], **options):
             print(piece, end="", flush=True)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import time
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -146,8 +145,7 @@ class Loop:
             log.info(f"Resuming from step {restored[0]}.")
             return restored[0], TrainState(**restored[1])
         model, optimizer = self.plan.model, self.config.optimizer
-        kernels = replace(model.kernels, once=model.kernels.tiny)
-        jit = functools.partial(kernels.jit, out_shardings=self.plan.shardings)
+        jit = functools.partial(model.kernels.jit, out_shardings=self.plan.shardings)
         if origin is None:
             start = functools.partial(initial_state, model, optimizer)
             return 0, jit(start)(key_data(self.config.train.seed))

@@ -60,7 +60,8 @@ class MemoryModel:
         in_the_loss = self.head + 2 * FLOAT * min(self.chunk, tokens * self.vocabulary)
         kept = self.layers * tokens * self.kept[remat]
         backward = min(2, micro_batches) * self.gradients + kept + max(in_a_layer, in_the_loss)
-        return int(self.state + max(backward, self.muon))
+        batch = 4 * FLOAT * tokens * micro_batches
+        return int(self.state + batch + max(backward, self.muon))
 
 
 def _bytes_on_device(tree: Any) -> int:

@@ -18,7 +18,8 @@ def inherited(parent: PathLike, run_dir: PathLike, *layers: Mapping[str, Any]) -
     config = (RunFolder(run_dir).existing_run() or RunFolder(parent).read()).config
     if any("paths" in layer.get("data", ()) for layer in layers):
         layers = ({"data": {"weights": ()}}, *layers)
-    return config.updated(*layers)
+    # These name the parent's own folders.
+    return config.updated({"train": {"tensorboard": None, "profile": None}}, *layers)
 
 
 @dataclass(frozen=True)

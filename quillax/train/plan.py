@@ -15,6 +15,10 @@ from quillax.train.step import TrainState, abstract_state
 
 USABLE_SHARE_OF_MEMORY = 0.85
 
+# FSDP moves about 12 bytes a weight for each micro-batch. Between hosts, at 50 GB/s, an H100 needs
+# this many tokens to have as much computing to do.
+DEVICES_PER_HOST, TOKENS_TO_COVER_FSDP = 8, 2**14
+
 
 def count_steps(config: Config, model: Transformer, source_tokens: list[int]) -> int:
     """The budget in steps, rounded up. Only epochs need the sources' sizes."""
@@ -59,7 +63,7 @@ class Plan:
 
     @classmethod
     def choose(cls, config: Config, model: Transformer, device: Device) -> "Plan":
-        """The least recomputation that fits, and then the largest micro-batch."""
+        """The least recomputation that fits and keeps devices busy, then the largest micro-batch."""
         mesh = model.kernels.mesh
         assert mesh is not None
         state = abstract_state(model, config.optimizer, mesh)
@@ -74,7 +78,10 @@ class Plan:
             for micro in _micro_batch_sizes(config, copies, device)
         ]
         limit = USABLE_SHARE_OF_MEMORY * device.memory
-        remat, micro, count = next((o for o in options if memory.bytes(*o) <= limit), options[-1])
+        fitting = [option for option in options if memory.bytes(*option) <= limit] or options[-1:]
+        spans_hosts = mesh.shape["fsdp"] > 1 and mesh.size > DEVICES_PER_HOST * mesh.shape["data"]
+        enough = TOKENS_TO_COVER_FSDP * spans_hosts / memory.tokens_per_row
+        remat, micro, count = max(fitting, key=lambda option: min(option[1], enough))
         needed = memory.bytes(remat, micro, count)
         return cls(model.clone(remat=remat), device, state, count, micro, micro * copies, needed)
 

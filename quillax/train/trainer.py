@@ -115,6 +115,11 @@ class Trainer:
         # Hosts must choose alike, so they plan for the smallest among them.
         device = replace(device, memory=-cluster.vote(-(device.memory >> 20))[0] << 20)
         plan = Plan.choose(config, model, device)
+        if plan.bytes_per_device > 2 * device.memory:  # Far beyond the estimate's error.
+            raise InputError(
+                f"This needs about {plan.bytes_per_device / 2**30:,.0f} GiB a device, which has "
+                f"{device.memory / 2**30:,.0f}. Shrink the model or batch, or raise --mesh.fsdp."
+            )
         rows = rows_on(jax.local_devices(), plan, config.train.batch_size)
         batches = Batches(corpus, config, history.position, rows)
         return Run(config, corpus.tokenizer, history), plan, batches

@@ -78,6 +78,8 @@ BAD_INPUT = {
     "train new --data text.txt --model.vocab-size 9": "below the tokenizer's 259",
     "train new --data text.txt --mesh.fsdp 3": "devices, but there are 8",
     "train new --data text.txt --train.micro-batch-size 5": "must be a multiple",
+    "train new --data text.txt --model.width 1e6": "GiB a device",
+    "train new --data text.txt --train.batch-size 1e12": "GiB a device",
     "train new --data text.txt --model.widht 8": "Did you mean --model.width?",
     "train new --data text.txt --train.steps -1": "train.steps cannot be '-1'",
     "train new --data text.txt --preset tiyn": "Did you mean tiny?",

@@ -99,7 +99,6 @@ def test_a_mixture_trains_and_can_be_inspected(tmp_path, capsys):
     trainer = quillax.Trainer(toy_config(paths, data={"weights": [3, 1]}), run)
     trainer.fit(stop_after=19)
     before_last = quillax.load(run, "float32")
-    before_last.logits([0])
     result = trainer.fit()
 
     by_source = metrics(run)[-1]["val_loss_by_source"]
