@@ -12,7 +12,7 @@ from quillax import ModelConfig
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--torch-python", default=sys.executable, help="Has torch and transformers.")
 parser.add_argument("--torch-precisions", nargs="+", default=["float32", "bfloat16"])
-parser.add_argument("--steps", type=int, default=10)
+parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--rounds", type=int, default=3)
 defaults = {"layers": 6, "width": 384, "heads": 6, "context": 256, "vocab_size": 8192}
 for key, value in (defaults | {"batch_size": 8}).items():

@@ -63,7 +63,7 @@ class Plan:
 
     @classmethod
     def choose(cls, config: Config, model: Transformer, device: Device) -> "Plan":
-        """The least recomputation that fits and keeps devices busy, then the largest micro-batch."""
+        """The least recomputation that fits and covers its traffic, in the largest pieces."""
         mesh = model.kernels.mesh
         assert mesh is not None
         state = abstract_state(model, config.optimizer, mesh)
