@@ -42,7 +42,8 @@ class MemoryModel:
             "products": FLOAT * width + product * products,
             "full": FLOAT * width,
         }
-        self.working = dense + 1.5 * scores
+        gathered = 4 * FLOAT * shape.width * (tensor > 1)
+        self.working = dense + 2 * scores + gathered
 
         # Weights that FSDP gathers, with their gradients.
         sizes = [

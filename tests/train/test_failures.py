@@ -81,11 +81,11 @@ def largest_file(folder):
 
 
 def flip_bits(folder):
+    """One bit of one weight, which Orbax itself does not notice."""
+    row = saved_state(folder.parent.parent, folder.name)["params"]["embedding"][0].tobytes()
     for path in folder.rglob("*"):
-        if path.is_file() and (size := path.stat().st_size) > 4000:
-            content = bytearray(path.read_bytes())
-            content[size // 2] ^= 1
-            path.write_bytes(content)
+        if path.is_file() and row in (content := path.read_bytes()):
+            path.write_bytes(content.replace(row, bytes([row[0] ^ 1]) + row[1:]))
 
 
 @pytest.mark.parametrize(
