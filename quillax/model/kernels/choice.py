@@ -37,7 +37,9 @@ class Kernels:
     ) -> "Kernels":
         """The fastest kernels for a model on a mesh of such devices."""
         precision = precision or ("bfloat16" if device.has_bfloat16 else "float32")
-        is_tiny = mesh.size == 1 and model.layers * model.width**2 <= 2**14
+        # The options for tiny models are experimental, so they are kept to where they have run.
+        tried = mesh.size == 1 and precision == "float32"
+        is_tiny = tried and model.layers * model.width**2 <= 2**14
         return cls(precision, device.platform, device.has_cudnn, mesh, is_tiny)
 
     @property
