@@ -41,7 +41,8 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
     given = _Contents.at([config.validation]) if isinstance(config.validation, str) else None
     tokenizer = tokenizer or _tokenizer_for(config, contents)
 
-    sources, validation, marks, held_marks = [], [], [], []
+    sources, validation, held_marks = [], [], []
+    marks: list[str] = []
     for each, weight in zip(contents, config.shares, strict=True):
         own = each.own_validation(needed=config.validation is None)
         kept = own if config.validation is None else config.validation
