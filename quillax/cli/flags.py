@@ -68,10 +68,15 @@ def add_data(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, DataConfig, {"paths", "text_key", "encoding"})
 
 
-def count(text: str) -> int:
+def text(word: str) -> str:
+    """Under an ASCII locale, Python passes a UTF-8 argument on as escaped bytes."""
+    return word.encode(errors="surrogateescape").decode()
+
+
+def count(word: str) -> int:
     """A whole number, which may be written as 1e9."""
-    if not (number := float(text)).is_integer():
-        raise ValueError(text)
+    if not (number := float(word)).is_integer():
+        raise ValueError(word)
     return int(number)
 
 

@@ -3,7 +3,7 @@
 import argparse
 
 import quillax
-from quillax.cli.flags import Flags, add_action, add_model, add_settings, given, print_json
+from quillax.cli.flags import Flags, add_action, add_model, add_settings, given, print_json, text
 from quillax.generate.options import Sampling
 from quillax.generate.prompts import read_prompts
 
@@ -11,7 +11,7 @@ from quillax.generate.prompts import read_prompts
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--prompt", metavar="TEXT", help="The text to continue.")
+    source.add_argument("--prompt", metavar="TEXT", type=text, help="The text to continue.")
     source.add_argument("--input", metavar="FILE.jsonl", help='One {"prompt": ...} a line.')
     add_action(parser, _generate)
     add_settings(parser, Sampling)

@@ -3,7 +3,16 @@
 import argparse
 
 import quillax
-from quillax.cli.flags import Flags, add_action, add_data, add_settings, count, given, print_json
+from quillax.cli.flags import (
+    Flags,
+    add_action,
+    add_data,
+    add_settings,
+    count,
+    given,
+    print_json,
+    text,
+)
 from quillax.config import DataConfig
 from quillax.errors import InputError
 
@@ -13,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     tokens = views.add_parser("tokens", help="A text's tokens, or each source's bytes a token.")
     tokens.add_argument("model", metavar="MODEL", help="A run, or anything data.tokenizer takes.")
-    tokens.add_argument("--text", "--prompt", metavar="TEXT", help="The text to split.")
+    tokens.add_argument("--text", "--prompt", metavar="TEXT", type=text, help="The text to split.")
     add_action(tokens, _tokens)
     add_data(tokens)
 
@@ -57,6 +66,6 @@ def _batch(flags: Flags) -> None:
         print(f"{number:4}  {row.source}  {_quoted(row.text)}")
 
 
-def _quoted(text: str) -> str:
+def _quoted(piece: str) -> str:
     """On one line, and with nothing that a terminal would obey."""
-    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) + '"'
+    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in piece) + '"'

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from quillax.config import DataConfig
 from quillax.data import holdout
 from quillax.data.preparation import prepared_in_cache
-from quillax.data.sources import Found, SourceFile, find
+from quillax.data.sources import Found, SourceFile, apart_from, find
 from quillax.data.store import VALIDATION_FOLDER, Store, fingerprint
 from quillax.data.stream import Stream
 from quillax.data.token_files import is_validation, open_token_file
@@ -44,6 +44,9 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
     sources, validation, held_marks = [], [], []
     marks: list[str] = []
     for each, weight in zip(contents, config.shares, strict=True):
+        if given:
+            each.found.documents = apart_from(each.found.documents, given.found.documents)
+            each.found.token_files = apart_from(each.found.token_files, given.found.token_files)
         own = each.own_validation(needed=config.validation is None)
         kept = own if config.validation is None else config.validation
         files, mark = each.tokenized(config, tokenizer)

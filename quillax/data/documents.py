@@ -146,5 +146,6 @@ def _parquet_texts(
 def _missing_key(place: str, key: str, keys: Any) -> InputError:
     found = ", ".join(f"{each!r:.40}" for each in itertools.islice(keys, 30)) or "none"
     return InputError(
-        f"{place} has no field {key!r}. Fields found: {found}. Choose one with --data.text-key."
+        f"{place} has no field {key!r}. Fields found: {found}. Choose one with --data.text-key, "
+        "or use a glob that leaves this file out."
     )

@@ -15,7 +15,7 @@ from upath import UPath
 from quillax.config import DataConfig
 from quillax.console import log
 from quillax.data import store
-from quillax.data.sources import SourceFile, find
+from quillax.data.sources import SourceFile, apart_from, find
 from quillax.data.store import MANIFEST_FILE, PARTS_FOLDER, Manifest, Part, Store
 from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer, load_tokenizer
 from quillax.data.units import Unit, tokenize_units
@@ -62,6 +62,7 @@ def prepare(
     held_out = text_files([config.validation]) if isinstance(config.validation, str) else []
     tokenizer = load_tokenizer(config.tokenizer or "bytes")
     claim_folder(folder, DATA_MARKER, "the prepared data")
+    files = apart_from(files, held_out)
     return _Job(folder, files, config, tokenizer, held_out).run(shard_index, num_shards)
 
 

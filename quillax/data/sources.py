@@ -84,6 +84,19 @@ def find(locations: Sequence[str]) -> Found:
     return found
 
 
+def apart_from(files: list[SourceFile], held_out: list[SourceFile]) -> list[SourceFile]:
+    """The files to train on, when a folder or a glob also covers those for validation."""
+
+    def identity(file: SourceFile) -> str:
+        return file.location if "://" in file.location else os.path.realpath(file.location)
+
+    held = set(map(identity, held_out))
+    rest = [file for file in files if identity(file) not in held] if held else files
+    if 0 < len(rest) < len(files):
+        log.info(f"Left {len(files) - len(rest):,} validation files out of training.")
+    return rest or files
+
+
 def _matches(location: str) -> list[UPath]:
     path = as_path(location)
     # A name with brackets in it means the file, if there is one.
@@ -122,9 +135,13 @@ def _add_folder(found: Found, folder: UPath) -> None:
         and entries[name]["type"] == "file"
         and own.isdisjoint(_ancestors(name))
     ]
-    # nanoGPT leaves its input text and its script beside the tokens made from them.
-    if any(file.kind == "tokens" and file.location.endswith("/train.bin") for file in files):
-        files = [file for file in files if file.kind == "tokens"]
+    # nanoGPT leaves its text and its script beside train.bin. Other .bin files among text are
+    # something else, such as firmware or weights.
+    token_files = [file for file in files if file.kind == "tokens"]
+    if any("train" in posixpath.basename(file.location) for file in token_files):
+        files = token_files
+    else:
+        files = [file for file in files if file.kind != "tokens"] or token_files
     skipped = len(entries) - len(files)
     if not files:
         raise InputError(

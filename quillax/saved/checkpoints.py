@@ -175,6 +175,6 @@ def _names(tree: Tree) -> list[str]:
 
 
 def _cause(error: BaseException) -> str:
-    """TensorStore's messages end in pages of bracketed detail."""
-    text = str(error) or type(error).__name__
+    """TensorStore's messages quote long paths, and end in pages of bracketed detail."""
+    text = re.sub(r'"/[^"]*/([^"/]+/?)"', r'"\1"', str(error) or type(error).__name__)
     return re.split(r" \[(?!OS error)|\n", text)[0][:600]

@@ -20,8 +20,8 @@ def test_train_generate_and_eval(tmp_path, text_file):
 
     model, run = quillax.load(tmp_path / "run"), tmp_path / "run"
     ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    out, _ = finish(start("generate", run, "--prompt", "--the", "--seed", 4, env=ascii_locale))
-    assert out == model.generate("--the", seed=4)[0].text + "\n"
+    out, _ = finish(start("generate", run, "--prompt", "--春", "--seed", 4, env=ascii_locale))
+    assert out == model.generate("--春", seed=4)[0].text + "\n"
 
     out, _ = finish(start("eval", run, "--data", text_file, "--stride", 16, "--json"))
     assert json.loads(out) == pytest.approx(vars(model.evaluate(text_file, stride=16)))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import quillax
 from quillax import InputError
 from quillax.data import units
-from tests.data.helpers import BYTES, all_tokens, corpus, documents_in, write_jsonl
+from tests.data.helpers import BYTES, all_tokens, corpus, documents_in, prepare, write_jsonl
 from tests.helpers import prose, toy_config
 
 
@@ -45,6 +45,14 @@ def test_many_documents_are_held_out_whole_wherever_they_lie(tmp_path, monkeypat
     monkeypatch.setattr(units, "PART_DOCUMENTS", 300)
     reordered = both_sides(write_jsonl(tmp_path / "b.jsonl", texts[::-1]), validation=0.1)[1]
     assert set(reordered) == set(held)
+
+
+def test_a_validation_file_inside_the_data_folder_is_not_trained_on(tmp_path):
+    write_jsonl(tmp_path / "in" / "train.jsonl", ["seen"])
+    held = write_jsonl(tmp_path / "in" / "val.jsonl", ["unseen"])
+    prepare(tmp_path / "out", tmp_path / "in", validation=held)
+    assert both_sides(tmp_path / "in", validation=held) == [["seen"], ["unseen"]]
+    assert both_sides(tmp_path / "out") == [["seen"], ["unseen"]]
 
 
 def test_the_default_is_capped(tmp_path):

@@ -157,7 +157,16 @@ def test_half_a_surrogate_pair_reads_as_tiktoken_reads_it(tmp_path):
 
 
 def test_folders_and_globs(tmp_path, capsys):
-    names = ["b.txt", "a/z.py", "a/empty.md", "c/d/e.TXT", "logo.png", ".git/x.txt", "notes.foo"]
+    names = [
+        "b.txt",
+        "a/z.py",
+        "a/empty.md",
+        "c/d/e.TXT",
+        "logo.png",
+        "firmware.bin",
+        ".git/x.txt",
+        "notes.foo",
+    ]
     for name in names:
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "in" / name).write_text("" if "empty" in name else name)
@@ -168,7 +177,7 @@ def test_folders_and_globs(tmp_path, capsys):
 
     assert read(tmp_path / "in") == ["a/z.py", "b.txt", "c/d/e.TXT", "linked"]
     notes = capsys.readouterr().err
-    assert "Skipped 8 of the files" in notes and "Skipped 1 empty" in notes
+    assert "Skipped 9 of the files" in notes and "Skipped 1 empty" in notes
     assert read(f"{tmp_path}/in/*.foo", f"{tmp_path}/in/a/**") == ["notes.foo", "a/z.py"]
     with pytest.raises(InputError, match="No file matches"):
         read(f"{tmp_path}/*.nothing")
