@@ -20,6 +20,7 @@ from quillax.settings import (
     ProperFraction,
     Seed,
     Settings,
+    Size,
     setting,
 )
 
@@ -34,11 +35,11 @@ class ModelConfig(Settings):
 
     PREFIX = "model."
 
-    layers: Count = setting(4, "Transformer blocks.")
-    width: Count = setting(256, "Size of the residual stream.")
-    heads: Count = setting(4, "Query heads. Each has size width / heads.")
-    kv_heads: Count | None = setting(None, "Key and value heads. By default, one per query head.")
-    context: Count = setting(256, "Longest sequence, in tokens.")
+    layers: Size = setting(4, "Transformer blocks.")
+    width: Size = setting(256, "Size of the residual stream.")
+    heads: Size = setting(4, "Query heads. Each has size width / heads.")
+    kv_heads: Size | None = setting(None, "Key and value heads. By default, one per query head.")
+    context: Size = setting(256, "Longest sequence, in tokens.")
     mlp: Literal["swiglu", "gelu"] = setting("swiglu", "Kind of MLP.")
     mlp_ratio: Positive | None = setting(
         None, "The MLP's hidden size over the width. By default 4, or about 8/3 for SwiGLU."
@@ -50,7 +51,7 @@ class ModelConfig(Settings):
     positions: Literal["rope", "learned", "none"] = setting("rope", "How order is told.")
     rope_base: Positive = setting(10_000.0, "Base of RoPE's wavelengths.")
     tie_embeddings: bool = setting(False, "Use the embedding matrix as the output head.")
-    vocab_size: Count | None = setting(None, "Token ids in the model. By default, the tokenizer's.")
+    vocab_size: Size | None = setting(None, "Token ids in the model. By default, the tokenizer's.")
     dropout: ProperFraction = setting(0.0, "Dropout on the embeddings and each residual branch.")
 
     @property
@@ -221,10 +222,10 @@ class MeshConfig(Settings):
 
     PREFIX = "mesh."
 
-    data: Count | None = setting(None, "Copies of the model. By default, all devices left over.")
-    fsdp: Count = setting(1, "Devices that split the batch, the weights and the optimizer state.")
-    context: Count = setting(1, "Devices that split each sequence.")
-    tensor: Count = setting(1, "Devices that split the heads, the MLP and the vocabulary.")
+    data: Size | None = setting(None, "Copies of the model. By default, all devices left over.")
+    fsdp: Size = setting(1, "Devices that split the batch, the weights and the optimizer state.")
+    context: Size = setting(1, "Devices that split each sequence.")
+    tensor: Size = setting(1, "Devices that split the heads, the MLP and the vocabulary.")
 
 
 @dataclass(frozen=True)

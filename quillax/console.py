@@ -1,7 +1,6 @@
 """Notes and progress, on stderr: a bar on a terminal, plain lines otherwise."""
 
 import contextlib
-import datetime
 import logging
 import sys
 import time
@@ -71,6 +70,7 @@ class _Lines:
             return
         self.printed = now
         seconds = (self.total - done) * (now - started) / (done - done_at_start)
-        left = datetime.timedelta(seconds=round(seconds))
+        minutes, seconds = divmod(round(seconds), 60)
+        left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
         parts = [f"{self.label} {done / self.total:4.0%}", detail, f"{left} left"]
         log.info("  ".join(filter(None, parts)))

@@ -13,7 +13,8 @@ from upath import UPath
 
 from quillax.errors import InputError, suggest
 
-Count = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=1, le=2**62)]
+Size = Annotated[int, Meta(ge=1, le=2**24)]
 Natural = Annotated[int, Meta(ge=0)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]

@@ -32,6 +32,8 @@ def train_tokenizer(
             f"vocab-size is {vocab_size:,}, but must be from {VOCAB_SIZES[0]} (every byte, and the "
             f"reserved markers) to {VOCAB_SIZES[-1]:,}."
         )
+    if sample_bytes < 1:
+        raise InputError(f"sample-bytes is {sample_bytes:,}, but must be at least 1.")
     path, files = as_path(out), text_files(config.paths)
     path = path / VOCABULARY_FILE if path.is_dir() else path
     taken = InputError(f"{path} already holds something else. Delete it, or name a new file.")

@@ -80,6 +80,7 @@ BAD_INPUT = {
     "train new --data text.txt --train.micro-batch-size 5": "must be a multiple",
     "train new --data text.txt --model.width 1e6": "GiB a device",
     "train new --data text.txt --train.batch-size 1e12": "GiB a device",
+    "train new --data text.txt --model.vocab-size 1e15": "<= 16777216",
     "train new --data text.txt --model.widht 8": "Did you mean --model.width?",
     "train new --data text.txt --train.steps -1": "train.steps cannot be '-1'",
     "train new --data text.txt --preset tiyn": "Did you mean tiny?",
