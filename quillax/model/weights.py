@@ -26,18 +26,18 @@ class Weight(NamedTuple):
 
 def initial_params(model: Transformer, key: jax.Array) -> Params:
     """Fresh parameters, as a plain tree of arrays."""
-    return _map_boxes(lambda box: box.value, _initial_boxes(model, key))
+    return _map_boxes(lambda box: box.value, _initializer(_plain(model))(key))
+
+
+def _plain(model: Transformer) -> Transformer:
+    """How a model computes does not change its weights, so its variants share one trace."""
+    return model.clone(kernels=Kernels(), remat="none")
 
 
 @functools.cache
-def _initial_boxes_traced(model: Transformer) -> Any:
-    # One short row is enough to create the weights, and it need not suit the mesh.
-    plain = model.clone(kernels=Kernels())
+def _initializer(plain: Transformer) -> Any:
+    # One short row is enough to create the weights.
     return jax.jit(lambda key: plain.init(key, Tokens(jnp.zeros((1, 1), jnp.int32)))["params"])
-
-
-def _initial_boxes(model: Transformer, key: jax.Array) -> Params:
-    return _initial_boxes_traced(model)(key)
 
 
 def _map_boxes(function: Any, boxes: Params) -> Params:
@@ -47,13 +47,13 @@ def _map_boxes(function: Any, boxes: Params) -> Params:
 def map_weights(function: Any, model: Transformer, *trees: Params) -> Params:
     """A tree like the parameters, of `function(Weight, *leaves of trees)`."""
     return jax.tree.map(
-        function, _layout(model), *trees, is_leaf=lambda node: isinstance(node, Weight)
+        function, _layout(_plain(model)), *trees, is_leaf=lambda node: isinstance(node, Weight)
     )
 
 
 @functools.cache
-def _layout(model: Transformer) -> Params:
-    boxes = _initial_boxes_traced(model).eval_shape(jax.eval_shape(lambda: jax.random.key(0)))
+def _layout(plain: Transformer) -> Params:
+    boxes = _initializer(plain).eval_shape(jax.eval_shape(lambda: jax.random.key(0)))
     return _map_boxes(lambda box: Weight(box.value.shape, box.names), boxes)
 
 
