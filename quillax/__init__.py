@@ -17,13 +17,15 @@ if TYPE_CHECKING:
         TrainConfig,
     )
     from quillax.data.preparation import prepare
-    from quillax.data.tokenizer import Tokenizer, load_tokenizer
+    from quillax.data.tokenizer import Tokenizer
     from quillax.data.tokenizer_training import train_tokenizer
+    from quillax.data.vocabularies import load_tokenizer
     from quillax.errors import DivergedError, InputError, QuillaxError, Stopped
     from quillax.generate.options import Completion
+    from quillax.interop.export import export
     from quillax.language_model import LanguageModel, load
     from quillax.saved.run_folder import TrainResult
-    from quillax.train.origin import inherited
+    from quillax.train.origin import finetuning, inherited
     from quillax.train.trainer import Trainer
 
 __version__ = "0.1.0.dev0"
@@ -31,13 +33,15 @@ __version__ = "0.1.0.dev0"
 _NAMES = {
     "config": "ClusterConfig Config DataConfig MeshConfig ModelConfig OptimizerConfig TrainConfig",
     "data.preparation": "prepare",
-    "data.tokenizer": "Tokenizer load_tokenizer",
+    "data.tokenizer": "Tokenizer",
+    "data.vocabularies": "load_tokenizer",
     "data.tokenizer_training": "train_tokenizer",
     "errors": "DivergedError InputError QuillaxError Stopped",
     "generate.options": "Completion",
+    "interop.export": "export",
     "language_model": "LanguageModel load",
     "saved.run_folder": "TrainResult",
-    "train.origin": "inherited",
+    "train.origin": "finetuning inherited",
     "train.trainer": "Trainer",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}

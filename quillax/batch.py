@@ -1,5 +1,6 @@
 """What the data hands to the model."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 UNSCORED = -1
@@ -13,12 +14,14 @@ class Tokens(NamedTuple):
     """Integer arrays of shape [batch, sequence].
 
     A token attends to those of its own segment at its own position or before. With no
-    positions they count from 0, and with no segments each row is one.
+    positions they count from 0, and with no segments each row is one. A token also
+    attends to the segment that `trunks` names, so that several endings can share a beginning.
     """
 
     ids: Any
     positions: Any = None
     segments: Any = None
+    trunks: Any = None
 
 
 class Batch(NamedTuple):
@@ -26,3 +29,9 @@ class Batch(NamedTuple):
 
     tokens: Tokens
     targets: Any
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many ids two sequences begin with in common."""
+    differences = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))

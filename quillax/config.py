@@ -25,6 +25,7 @@ from quillax.settings import (
 )
 
 Precision = Literal["float32", "bfloat16"]
+InferencePrecision = Literal["float32", "bfloat16", "int8"]
 Remat = Literal["none", "products", "full"]
 BUDGETS = ("steps", "tokens", "epochs", "flops")
 
@@ -37,9 +38,11 @@ class ModelConfig(Settings):
 
     layers: Size = setting(4, "Transformer blocks.")
     width: Size = setting(256, "Size of the residual stream.")
-    heads: Size = setting(4, "Query heads. Each has size width / heads.")
+    heads: Size = setting(4, "Query heads.")
+    head_dim: Size | None = setting(None, "Size of each head. By default width / heads.")
     kv_heads: Size | None = setting(None, "Key and value heads. By default, one per query head.")
     context: Size = setting(256, "Longest sequence, in tokens.")
+    window: Size | None = setting(None, "Tokens that each attends to, itself included, if not all.")
     mlp: Literal["swiglu", "gelu"] = setting("swiglu", "Kind of MLP.")
     mlp_ratio: Positive | None = setting(
         None, "The MLP's hidden size over the width. By default 4, or about 8/3 for SwiGLU."
@@ -47,16 +50,36 @@ class ModelConfig(Settings):
     norm: Literal["rms", "layer"] = setting("rms", "RMSNorm or LayerNorm.")
     norm_epsilon: Positive = setting(1e-6, "Added to the variance in every norm.")
     qk_norm: bool = setting(True, "Normalise each head's queries and keys.")
-    bias: bool = setting(False, "Give the blocks' linear layers a bias.")
+    embedding_norm: bool = setting(True, "Normalise embeddings, unless they are tied.")
+    bias: Literal["none", "qkv", "attention", "all"] = setting(
+        "none", "Which of the blocks' linear layers have a bias."
+    )
     positions: Literal["rope", "learned", "none"] = setting("rope", "How order is told.")
     rope_base: Positive = setting(10_000.0, "Base of RoPE's wavelengths.")
+    rope_factor: Positive = setting(1.0, "Stretches RoPE's wavelengths, to extend a context.")
+    rope_bands: tuple[Positive, ...] = setting(
+        (),
+        "Two wavelengths, as in Llama 3: those below the first are not stretched, and those above "
+        "the second are in full. By default all are.",
+    )
     tie_embeddings: bool = setting(False, "Use the embedding matrix as the output head.")
     vocab_size: Size | None = setting(None, "Token ids in the model. By default, the tokenizer's.")
     dropout: ProperFraction = setting(0.0, "Dropout on the embeddings and each residual branch.")
+    lora_rank: Natural = setting(0, "Train only adapters of this rank on the blocks' matrices.")
+    lora_alpha: Positive = setting(32.0, "An adapter's output is scaled by this over its rank.")
 
     @property
     def head_size(self) -> int:
-        return self.width // self.heads
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def normalises_embeddings(self) -> bool:
+        return self.embedding_norm and not self.tie_embeddings
+
+    def has_bias(self, layer: str) -> bool:
+        inputs = ("query", "key", "value")
+        biased = {"none": (), "qkv": inputs, "attention": (*inputs, "output")}
+        return self.bias == "all" or layer in biased[self.bias]
 
     @property
     def key_heads(self) -> int:
@@ -70,7 +93,7 @@ class ModelConfig(Settings):
         return -(-self.width // 24) * 64 if self.mlp == "swiglu" else 4 * self.width
 
     def validate(self) -> None:
-        if self.width % self.heads:
+        if self.width % self.heads and not self.head_dim:
             raise InputError(
                 f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})."
             )
@@ -82,7 +105,13 @@ class ModelConfig(Settings):
         if self.positions == "rope" and self.head_size % 2:
             raise InputError(
                 f"RoPE needs an even head size, but model.width ({self.width}) / "
-                f"model.heads ({self.heads}) is {self.head_size}."
+                f"model.heads ({self.heads}), or model.head-dim, is {self.head_size}."
+            )
+        if (bands := self.rope_bands) and (len(bands) != 2 or bands[0] >= bands[1]):
+            raise InputError("model.rope-bands takes two wavelengths, the shorter one first.")
+        if self.lora_rank > self.width:
+            raise InputError(
+                f"model.lora-rank ({self.lora_rank:,}) cannot exceed the width ({self.width:,})."
             )
 
 
@@ -98,7 +127,7 @@ class DataConfig(Settings):
     )
     tokenizer: str | None = setting(
         None,
-        "bytes, a tiktoken name, a trained tokenizer's file, or a run or prepared folder. "
+        "bytes, a tiktoken name, a trained tokenizer's file, a prepared folder, or a model. "
         "By default the prepared data's, or else bytes.",
     )
     text_key: str = setting("text", "The field of JSON and Parquet records that holds the text.")
@@ -138,6 +167,9 @@ class TrainConfig(Settings):
     epochs: Positive | None = setting(None, "Budget in passes over the data. With no budget, one.")
     flops: Positive | None = setting(None, "Budget in floating-point operations.")
     batch_size: Count = setting(32, "Sequences a step, over all devices.")
+    sequence_length: Size | None = setting(
+        None, "Tokens in each of them. By default the model's context, or what the chats need."
+    )
     micro_batch_size: Count | None = setting(
         None, "Sequences a device holds at once. By default, as many as fit."
     )
@@ -149,6 +181,9 @@ class TrainConfig(Settings):
         None,
         "What a block recomputes in the backward pass: nothing, all but its matrix products, or "
         "everything. By default the least that fits.",
+    )
+    embeddings_from: str | None = setting(
+        None, "A model whose tokenizer and embeddings a new one starts with."
     )
     skip_batches: tuple[str, ...] = setting((), "Batches to leave out, such as 4100-4200.")
     log_every: Count = setting(10, "Steps between rows of metrics.jsonl.")
@@ -210,6 +245,7 @@ class OptimizerConfig(Settings):
     warmup: Fraction = setting(0.01, "Share of the steps in which the rate rises.")
     decay: Fraction = setting(0.6, "Share of the steps in which wsd's rate falls.")
     final_rate: Fraction = setting(0.0, "Where the schedule ends, as a share of the peak.")
+    freeze_embeddings: bool = setting(False, "Leave the token embeddings as they start.")
 
     @property
     def peak_rate(self) -> float:
@@ -249,6 +285,18 @@ class ClusterConfig(Settings):
 
 
 @dataclass(frozen=True)
+class ExportOptions(Settings):
+    """What to write."""
+
+    format: Literal["hf", "gguf"] = setting("hf", "For transformers, or for llama.cpp.")
+    precision: InferencePrecision = setting("float32", "Type of the weights. int8 is GGUF's Q8_0.")
+
+    def validate(self) -> None:
+        if (self.format, self.precision) == ("hf", "int8"):
+            raise InputError("Stock transformers has no int8. Use --format gguf, or bfloat16.")
+
+
+@dataclass(frozen=True)
 class Config:
     """All settings of a run."""
 
@@ -257,6 +305,17 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
+
+    def __post_init__(self) -> None:
+        if self.row_length > self.model.context:
+            raise InputError(
+                f"train.sequence-length ({self.row_length:,}) cannot exceed model.context "
+                f"({self.model.context:,})."
+            )
+
+    @property
+    def row_length(self) -> int:
+        return self.train.sequence_length or self.model.context
 
     @classmethod
     def from_preset(cls, name: str = DEFAULT_PRESET, **sections: Mapping[str, Any]) -> "Config":

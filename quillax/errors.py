@@ -30,6 +30,12 @@ class Stopped(KeyboardInterrupt):
         self.signal_number, self.exit_status = signal_number, 128 + signal_number
 
 
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(
+        f"{what} needs an extra. In the Quillax checkout, run: pip install '.[{extra}]'"
+    )
+
+
 def is_out_of_memory(error: Exception) -> bool:
     # A full disk is also RESOURCE_EXHAUSTED, but comes from TensorStore as a ValueError.
     from_xla = isinstance(error, RuntimeError) and (

@@ -15,7 +15,7 @@ import msgspec
 import platformdirs
 from upath import UPath
 
-from quillax.errors import InputError, QuillaxError, suggest
+from quillax.errors import InputError, QuillaxError, missing_extra, suggest
 
 PathLike = str | os.PathLike[str] | UPath
 Record = TypeVar("Record")
@@ -44,10 +44,7 @@ def as_path(location: PathLike) -> UPath:
         path = UPath(text, **options)
         _ = path.fs
     except ImportError:
-        extra = _EXTRA_FOR_SCHEME[scheme]
-        raise InputError(
-            f"{scheme}:// needs an extra. In the Quillax checkout, run: pip install '.[{extra}]'"
-        ) from None
+        raise missing_extra(f"{scheme}://", str(_EXTRA_FOR_SCHEME[scheme])) from None
     return path
 
 

@@ -1,13 +1,15 @@
 """A look at what the model is fed. This module does not import JAX."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
+from quillax.batch import UNSCORED
 from quillax.config import DataConfig
 from quillax.data.batches import Batches
-from quillax.data.corpus import open_corpus, open_tokens
+from quillax.data.chat_corpus import open_data
+from quillax.data.corpus import open_tokens
 from quillax.data.documents import sample_pieces
 from quillax.data.sources import find
 from quillax.data.tokenizer import Tokenizer
@@ -38,13 +40,8 @@ class Example:
     source: str
     token_ids: list[int]
     text: str
-
-
-def spelling(tokenizer: Tokenizer, ids: list[int]) -> str:
-    """The text of these ids, with special tokens named and broken characters as escapes."""
-    names = {number: name.encode() for name, number in tokenizer.special.items()}
-    content = b"".join(names.get(token) or tokenizer.tokens[token] for token in ids)
-    return content.decode(errors="backslashreplace")
+    scored_text: str
+    """Its targets alone. Of chats, those are the assistant's turns."""
 
 
 def density(tokenizer: Tokenizer, path: str, config: DataConfig) -> Density:
@@ -70,14 +67,15 @@ def batch_of(run_folder: PathLike, step: int, paths: tuple[str, ...] = ()) -> li
     if not 1 <= step <= 10**12:
         raise InputError(f"step is {step:,}, but must be from 1 to 10^12.")
     run = RunFolder(run_folder).read()
-    corpus = open_corpus(
-        replace(run.config.data, paths=paths or run.config.data.paths), run.tokenizer
-    )
+    moved = run.config.updated({"data": {"paths": paths or run.config.data.paths}})
+    corpus = open_data(moved, run.tokenizer)
     check_same_data(corpus, run)
     batches = Batches(corpus, run.config, run.history.position)
     tokens, targets = batches.at(step)
-    rows = np.c_[tokens.ids, targets[:, -1]].tolist()
-    return [
-        Example(corpus.sources[source].name, ids, spelling(run.tokenizer, ids))
-        for source, ids in zip(batches.sources(step), rows, strict=True)
-    ]
+    examples = []
+    for source, inputs, own in zip(batches.sources(step), tokens.ids, targets, strict=True):
+        last = np.flatnonzero(own != UNSCORED)[-1]  # Only padding comes after it.
+        ids, scored = [*inputs[: last + 1].tolist(), int(own[last])], own[own != UNSCORED].tolist()
+        texts = run.tokenizer.spelling(ids), run.tokenizer.spelling(scored)
+        examples.append(Example(corpus.sources[source].name, ids, *texts))
+    return examples

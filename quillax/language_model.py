@@ -1,36 +1,48 @@
-"""A trained model, ready to score and generate text."""
+"""A model, ready to score and generate text."""
 
-import codecs
+import collections
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from quillax import sharding
 from quillax.batch import Tokens
-from quillax.config import DataConfig, Precision, TrainConfig
+from quillax.config import DataConfig, InferencePrecision
 from quillax.console import progress
-from quillax.data.corpus import open_tokens
+from quillax.data import chat_template
+from quillax.data.chat_corpus import open_for_scoring
+from quillax.data.chat_template import Message
 from quillax.errors import InputError
+from quillax.evaluate import tasks
+from quillax.evaluate.likelihood import Likelihood, Likelihoods
+from quillax.evaluate.options import TaskOptions
 from quillax.evaluate.perplexity import Score, Scorer, window_sizes
-from quillax.files import PathLike
-from quillax.generate.engine import Engine, Request, check_prompt
+from quillax.evaluate.task_files import read_questions
+from quillax.files import PathLike, as_path
+from quillax.generate import beams
+from quillax.generate.engine import Engine
+from quillax.generate.job import Job, Update, check_prompt
 from quillax.generate.options import Completion, Sampling
-from quillax.model import Kernels, Params, Transformer
+from quillax.generate.programs import Programs
+from quillax.interop.stored import open_model
+from quillax.model import Params
+from quillax.model.inference import for_inference, inference_kernels
 from quillax.model.kernels import set_up
-from quillax.model.kernels.hardware import Device
-from quillax.model.weights import abstract_params, for_inference
-from quillax.saved.checkpoints import Checkpoints
-from quillax.saved.run_folder import RunFolder
 
-STREAM_BURST = 4
+Prompt = str | Sequence[int]
 
 
-def load(model: PathLike, precision: Precision | None = None) -> "LanguageModel":
-    """The newest checkpoint of a run, on one device. It needs no data and no network."""
-    loaded = LanguageModel(model, precision)
+def load(
+    model: PathLike, precision: InferencePrecision | None = None, tensor: int | None = None
+) -> "LanguageModel":
+    """A run's newest checkpoint, a Hugging Face folder, or `hf:OWNER/NAME`.
+
+    `tensor` devices split it; by default, the fewest that hold it.
+    """
+    loaded = LanguageModel(model, precision, tensor)
     _ = loaded.params
     return loaded
 
@@ -38,70 +50,108 @@ def load(model: PathLike, precision: Precision | None = None) -> "LanguageModel"
 class LanguageModel:
     """Made directly, it reads its weights on first use, so a bad request fails before any work."""
 
-    def __init__(self, location: PathLike, precision: Precision | None = None) -> None:
+    def __init__(
+        self,
+        location: PathLike,
+        precision: InferencePrecision | None = None,
+        tensor: int | None = None,
+    ) -> None:
         set_up()
-        precision = TrainConfig(precision=precision).precision
-        self._folder, self._mesh = RunFolder(location), sharding.make_mesh()
-        run = self._folder.read()
-        self.config, self.tokenizer = run.config, run.tokenizer
-        self.model = Transformer.sized(
-            run.config.model,
-            run.tokenizer.vocab_size,
-            Kernels.tuned(run.config.model, self._mesh, Device.at_hand(), precision),
+        self._stored = stored = open_model(location)
+        self.config, self.tokenizer = stored.config, stored.tokenizer
+        self.name = (
+            str(location).removeprefix("hf:")
+            if str(location).startswith("hf:")
+            else as_path(location).resolve().name
         )
-        self._engine = Engine(self.model, self.tokenizer)
+        self.context = stored.config.model.context
+        self.model = stored.model(inference_kernels(stored.model(), precision, tensor))
         self._scorer = functools.cache(functools.partial(Scorer, self.model, self.tokenizer))
+        self._likelihoods = Likelihoods(self.model)
         self._logits = self.model.kernels.jit(self._forward)
 
     @functools.cached_property
     def params(self) -> Params:
         """The weights, as `model.forward` takes them."""
-        like = {"params": abstract_params(self.model, self._mesh)}
-        self._folder.require_step(None)
-        restored = Checkpoints(self._folder).restore(like)
-        assert restored is not None
-        return for_inference(self.model, restored[1]["params"])
+        mesh = self.model.kernels.mesh
+        assert isinstance(mesh, jax.sharding.Mesh)
+        return for_inference(self.model, self._stored.pieces(mesh))
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        return Engine(Programs(self.model, self.tokenizer, self.params))
+
+    @property
+    def identity(self) -> str:
+        """Differs between models that may compute differently."""
+        return f"{self._stored.identity} {self.model.kernels.precision}"
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
         """The next token's logits after each of `ids`: float32, [len(ids), vocabulary]."""
-        check_prompt(ids, self.config.model.context)
-        given, size = np.asarray(ids), self.model.vocab_size
-        if len(given) and not (
-            given.ndim == 1 and given.dtype.kind in "iu" and 0 <= given.min() <= given.max() < size
-        ):
-            raise InputError(f"Token ids must be a list of whole numbers from 0 to {size - 1:,}.")
+        given = self.prompt_ids(list(ids))
         # Lengths are rounded up, so that few programs are compiled.
-        length = min(self.config.model.context, max(16, 1 << (len(given) - 1).bit_length()))
+        length = min(self.context, max(16, 1 << (len(given) - 1).bit_length()))
         padded = np.pad(given, (0, length - len(given))).astype(np.int32)
         return np.array(self._logits(self.params, padded))[: len(given)]
 
-    def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Completion]:
+    def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Completion]:
         """`n` completions for each prompt, in order. The options are those of `Sampling`."""
         return list(self.completions(prompts, **options))
 
-    def completions(self, prompts: str | Sequence[str], **options: Any) -> Iterator[Completion]:
-        """As `generate`, but each completion comes as soon as those before it have."""
-        requests = self._requests([prompts] if isinstance(prompts, str) else prompts, options)
-        made: list[list[int]] = [[] for _ in requests]
-        finished, turn = {}, 0
-        for number, token_ids, reason in self._engine.run(self.params, requests):
-            made[number] += token_ids
-            if reason:
-                finished[number] = Completion(
-                    self.tokenizer.decode(made[number]), made[number], reason
-                )
-            while turn in finished:
-                yield finished.pop(turn)
-                turn += 1
+    def completions(self, prompts: str | Iterable[Prompt], **options: Any) -> Iterator[Completion]:
+        """As `generate`, but each comes as soon as it can. An iterator is read as it is needed."""
+        sampling, prompts = _sampling(options), [prompts] if isinstance(prompts, str) else prompts
+        is_one = isinstance(prompts, Sequence) and len(prompts) == 1
+        requests = (
+            (self.prompt_ids(prompt, "The prompt" if is_one else f"Prompt {number:,}"), sampling)
+            for number, prompt in enumerate(prompts, 1)
+        )
+        return self.complete(list(requests) if isinstance(prompts, Sequence) else requests)
 
-    def stream(self, prompt: str, **options: Any) -> Iterator[str]:
-        """One completion's text as it is made, in pieces that never split a character."""
-        requests = self._requests([prompt], options)
-        if len(requests) > 1:
-            raise InputError("stream makes one completion. For n above 1, use generate.")
-        updates = self._engine.run(self.params, requests, burst=STREAM_BURST)
-        pieces = (self.tokenizer.decode_bytes(update.token_ids) for update in updates)
-        return codecs.iterdecode(pieces, "utf-8", errors="replace")
+    def chat(self, messages: Sequence[Message], **options: Any) -> list[Completion]:
+        """The assistant's `n` replies to messages in OpenAI's layout."""
+        return self.generate([self.chat_ids(messages)], **options)
+
+    def stream(self, prompt: str | Sequence[Message], **options: Any) -> Iterator[str]:
+        """The text that follows a prompt or a conversation, in pieces of whole characters."""
+        if (sampling := _sampling(options)).n > 1 or sampling.beams:
+            raise InputError("stream samples one completion. For n or beams, use generate.")
+        ids = self.prompt_ids(prompt) if isinstance(prompt, str) else self.chat_ids(prompt)
+        return self._streamed(ids, sampling)
+
+    def complete(self, requests: Iterable[tuple[list[int], Sampling]]) -> Iterator[Completion]:
+        """Completions of `prompt_ids`, in order, each with its own settings."""
+        for searches, same in itertools.groupby(requests, lambda request: bool(request[1].beams)):
+            if searches:
+                for ids, sampling in same:
+                    yield from beams.search(self.engine.programs, ids, sampling)
+                continue
+            jobs = (
+                Job(self.tokenizer, self.context, ids, sampling, index)
+                for ids, sampling in same
+                for index in range(sampling.n)
+            )
+            yield from (job.completion() for job in self.engine.in_order(jobs))
+
+    def prompt_ids(
+        self, prompt: Prompt, name: str = "The prompt", *, limited: bool = True
+    ) -> list[int]:
+        """Text gets the model's start token, if it has one. Ids are only checked."""
+        size = self.model.vocab_size
+        if isinstance(prompt, str):
+            ids = [*self.tokenizer.usage.start_ids, *self.tokenizer.encode(prompt)]
+        elif isinstance(prompt, list | tuple | np.ndarray) and all(_is_id(x, size) for x in prompt):
+            ids = list(map(int, prompt))
+        else:
+            raise InputError(f"{name} must be text, or a list of token ids from 0 to {size - 1:,}.")
+        if limited:
+            check_prompt(ids, self.context, name)
+        return ids
+
+    def chat_ids(self, messages: Sequence[Message], *, limited: bool = True) -> list[int]:
+        """The prompt for the assistant's next turn."""
+        ids = chat_template.chat_ids(self.tokenizer, chat_template.checked(messages))
+        return self.prompt_ids(ids, "The conversation", limited=limited)
 
     def evaluate(
         self,
@@ -112,25 +162,55 @@ class LanguageModel:
         text_key: str = DataConfig.text_key,
         encoding: str = DataConfig.encoding,
     ) -> Score:
-        """Score each token at these paths once, in windows that advance by `stride`."""
+        """Score each token once, in windows that advance by `stride`; of chats, the replies."""
         context, stride = window_sizes(self.config.model, context, stride)
         reading = DataConfig.from_keys({"paths": data, "text_key": text_key, "encoding": encoding})
-        tokens = open_tokens(reading.paths, reading, self.tokenizer)
-        with progress("scoring", len(tokens)) as report:
-            return self._scorer(context).score(self.params, tokens.blocks(), stride, report)
+        tokens, context = open_for_scoring(reading, self.tokenizer, context)
+        with progress("scoring", getattr(tokens, "targets", len(tokens))) as report:
+            return self._scorer(context).score(self.params, tokens, min(stride, context), report)
+
+    def evaluate_task(self, task: PathLike, **options: Any) -> tasks.TaskScore:
+        """Accuracy on a file of questions. The options are those of `TaskOptions`."""
+        asking, questions = TaskOptions.from_keys(options), read_questions(task)
+        pool = read_questions(asking.shots_from) if asking.shots_from else questions
+        return tasks.score_task(tasks.with_shots(questions, pool, asking), self.likelihoods)
+
+    def likelihoods(self, pairs: Sequence[tuple[Prompt, Prompt]]) -> list[Likelihood]:
+        """The log-probability of each ending after its prompt, and whether it is the greedy one."""
+        encoded: list[Any] = [
+            tasks.encoded_pair(self.tokenizer, prompt, ending)
+            if isinstance(prompt, str) and isinstance(ending, str)
+            else [self.prompt_ids(each, limited=False) for each in (prompt, ending)]
+            for prompt, ending in pairs
+        ]
+        with progress("scoring", max(1, len(pairs))) as report:
+            return self._likelihoods(self.params, encoded, report)
+
+    def _streamed(self, ids: list[int], sampling: Sampling) -> Iterator[str]:
+        updates = collections.deque[Update]()
+        job = Job(self.tokenizer, self.context, ids, sampling, listener=updates.append)
+        self.engine.waiting.append(job)
+        try:
+            while True:
+                while not updates:
+                    self.engine.step()
+                if (update := updates.popleft()).text:
+                    yield update.text
+                if update.finish_reason:
+                    return
+        finally:
+            job.is_cancelled = True
 
     def _forward(self, params: Params, ids: jax.Array) -> jax.Array:
         return self.model.logits(params, self.model.forward(params, Tokens(ids[None]))[0])[0]
 
-    def _requests(self, prompts: Sequence[str], options: dict[str, Any]) -> list[Request]:
-        # None means the default, as it does in OpenAI's API.
-        sampling = Sampling.from_keys({key: v for key, v in options.items() if v is not None})
-        requests = []
-        for number, prompt in enumerate(prompts, 1):
-            name = f"Prompt {number:,}" if len(prompts) > 1 else "The prompt"
-            if not isinstance(prompt, str):
-                raise InputError(f"{name} must be text, not {type(prompt).__name__}.")
-            ids = self.tokenizer.encode(prompt)
-            check_prompt(ids, self.config.model.context, name)
-            requests += [Request(ids, sampling, index) for index in range(sampling.n)]
-        return requests
+
+def _sampling(options: dict[str, Any]) -> Sampling:
+    # None means the default, as it does in OpenAI's API.
+    return Sampling.from_keys({key: value for key, value in options.items() if value is not None})
+
+
+def _is_id(value: Any, size: int) -> bool:
+    is_array = isinstance(value, np.generic | jax.Array) and value.ndim == 0
+    is_whole = type(value) is int or (is_array and value.dtype.kind in "iu")
+    return is_whole and 0 <= value < size

@@ -8,7 +8,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from quillax.config import MeshConfig, ModelConfig
+from quillax.config import Config
 from quillax.errors import InputError
 
 AnyMesh = Mesh | AbstractMesh
@@ -58,12 +58,13 @@ def per_device(
     return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
-def mesh_shape(config: MeshConfig, model: ModelConfig, devices: int) -> tuple[int, ...]:
+def mesh_shape(settings: Config, devices: int, *, is_local: bool = False) -> tuple[int, ...]:
     """The size of each of `MESH_AXES`, once it is known to suit the devices and the model."""
+    config, model = settings.mesh, settings.model
     others = config.fsdp * config.context * config.tensor
     shape = (config.data or max(1, devices // others), config.fsdp, config.context, config.tensor)
     # Every host must take part, and a mesh that was left open is meant to use every device.
-    may_be_smaller = config.data is not None and jax.process_count() == 1
+    may_be_smaller = config.data is not None and (is_local or jax.process_count() == 1)
     if math.prod(shape) > devices or (math.prod(shape) < devices and not may_be_smaller):
         sizes = " x ".join(f"{axis} {size}" for axis, size in zip(MESH_AXES, shape, strict=True))
         raise InputError(
@@ -71,7 +72,7 @@ def mesh_shape(config: MeshConfig, model: ModelConfig, devices: int) -> tuple[in
         )
     for axis, key, size in [
         ("fsdp", "model.width", model.width),
-        ("context", "model.context", model.context),
+        ("context", "model.context, or train.sequence-length", settings.row_length),
         ("tensor", "model.kv-heads", model.key_heads),
         ("tensor", "The MLP's hidden size", model.hidden_width),
     ]:
@@ -80,8 +81,9 @@ def mesh_shape(config: MeshConfig, model: ModelConfig, devices: int) -> tuple[in
     return shape
 
 
-def make_mesh(shape: Sequence[int] = (1, 1, 1, 1)) -> Mesh:
+def make_mesh(shape: Sequence[int] = (1, 1, 1, 1), *, is_local: bool = False) -> Mesh:
     """A mesh of the first devices. A mesh of one is this process's own first device."""
-    devices = (jax.devices() if math.prod(shape) > 1 else jax.local_devices())[: math.prod(shape)]
+    size = math.prod(shape)
+    devices = (jax.local_devices() if is_local or size == 1 else jax.devices())[:size]
     grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, MESH_AXES, axis_types=(jax.sharding.AxisType.Auto,) * len(MESH_AXES))

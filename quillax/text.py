@@ -9,6 +9,7 @@ from typing import IO, Any
 import webencodings
 
 from quillax.errors import InputError
+from quillax.files import PathLike, as_path, open_stream, reading, shown
 
 MAX_RECORD_CHARACTERS = 2**27
 MAX_NESTING = 200
@@ -40,6 +41,30 @@ def decode(file: IO[bytes], name: str, encoding: str = "utf-8", remedy: str = ""
         raise InputError(
             f"{name} is not valid {error.encoding} at byte offset {offset}. {remedy}"
         ) from None
+
+
+def read_text(path: PathLike, limit: int) -> str:
+    """A whole file of at most `limit` characters."""
+    name, chunks, size = shown(path), [], 0
+    with reading(name), open_stream(str(as_path(path))) as file:
+        for chunk in decode(file, name):
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limit:
+                raise InputError(f"{name} is longer than {limit:,} characters.")
+    return "".join(chunks)
+
+
+def read_records(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[str, Any]]:
+    """Each record of a JSON file, after its place for messages."""
+    name = shown(path)
+    with reading(name), open_stream(str(as_path(path))) as file:
+        for line, record in json_records(decode(file, name, encoding), name):
+            yield f"{name}, line {line}", record
+
+
+def described(record: Any) -> str:
+    """What was found where a record of some layout was expected."""
+    return f"{f'the fields {list(record)}' if isinstance(record, dict) else 'no object':.200}"
 
 
 def json_records(chunks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:

@@ -53,3 +53,19 @@ def compilations(caplog):
 
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         yield take
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    """A loaded chat model with random weights, its `folder`, and `reference` logits in NumPy."""
+    import quillax
+    from quillax.data.chat_template import with_template
+    from tests.helpers import random_run
+    from tests.numpy_model import numpy_logits
+
+    folder = tmp_path_factory.mktemp("random") / "run"
+    tokenizer = with_template(quillax.load_tokenizer("bytes"))
+    model, params = random_run(folder, tokenizer, kv_heads=2, context=64)
+    loaded = quillax.load(folder, "float32")
+    loaded.folder, loaded.reference = folder, lambda ids: numpy_logits(model, params, list(ids))
+    return loaded

@@ -24,7 +24,7 @@ GPT2 = {
     "mlp": "gelu",
     "norm": "layer",
     "qk_norm": False,
-    "bias": True,
+    "bias": "all",
     "positions": "learned",
     "tie_embeddings": True,
 }
@@ -149,3 +149,30 @@ def start_hosts(count, *arguments, **options):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
+def random_run(folder, tokenizer="bytes", seed=0, **settings):
+    """A run folder whose checkpoint is `random_params`. Returns the model and those."""
+    from quillax import sharding
+    from quillax.saved.checkpoints import Checkpoints
+    from quillax.saved.run_folder import History, Run, RunFolder
+
+    if not isinstance(tokenizer, quillax.Tokenizer):
+        tokenizer = quillax.load_tokenizer(tokenizer)
+    model, run = toy_model(vocab_size=tokenizer.vocab_size, **settings), RunFolder(folder)
+    params = random_params(model, seed)
+    run.write(Run(quillax.Config(model.config).resolved(), tokenizer, History(1, "", [])))
+    checkpoints = Checkpoints(run)
+    checkpoints.save(1, {"params": jax.device_put(params, sharding.named(sharding.make_mesh()))})
+    checkpoints.wait()
+    return model, params
+
+
+def chat(*texts):
+    """Turns of the user and the assistant."""
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]

@@ -6,7 +6,7 @@ import numpy as np
 
 def numpy_logits(model, params, ids):
     config, params = model.config, jax.tree.map(lambda x: np.asarray(x, np.float64), params)
-    size = config.width // config.heads
+    size = config.head_dim or config.width // config.heads
 
     def norm(x, weights, name):
         if config.norm == "layer":
@@ -15,7 +15,11 @@ def numpy_logits(model, params, ids):
         return x / np.sqrt((x**2).mean(-1) + config.norm_epsilon)[:, None] * weights[name]
 
     def linear(x, weights, name):
-        return x @ weights[name].T + weights.get(name + "_bias", 0)
+        matrix = weights[name]
+        if config.lora_rank:
+            update = weights[name + "_lora_b"] @ weights[name + "_lora_a"]
+            matrix = matrix + update * config.lora_alpha / config.lora_rank
+        return x @ matrix.T + weights.get(name + "_bias", 0)
 
     def head(x, weights, name, number):
         y = linear(x, weights, name)[:, number * size : (number + 1) * size]
@@ -24,7 +28,7 @@ def numpy_logits(model, params, ids):
         return rope(y, config.rope_base) if name != "value" and config.positions == "rope" else y
 
     x = params["embedding"][ids]
-    if not config.tie_embeddings:
+    if config.embedding_norm and not config.tie_embeddings:
         x = x / np.sqrt((x**2).mean(-1) + config.norm_epsilon)[:, None]
     if config.positions == "learned":
         x = x + params["positions"]["embedding"][: len(ids)]
@@ -36,6 +40,8 @@ def numpy_logits(model, params, ids):
             q = head(y, attention, "query", number)
             k, v = head(y, attention, "key", shared), head(y, attention, "value", shared)
             odds = [np.exp(k[: t + 1] @ q[t] / np.sqrt(size)) for t in range(len(ids))]
+            for t, each in enumerate(odds):
+                each[: max(0, t + 1 - (config.window or len(ids)))] = 0
             heads.append([each @ v[: len(each)] / each.sum() for each in odds])
         x = x + linear(np.concatenate(heads, axis=1), attention, "output")
         y = norm(x, block, "mlp_norm")

@@ -11,14 +11,29 @@ from types import FrameType
 from typing import NoReturn
 
 from quillax import __version__
-from quillax.cli import evaluate, generate, inspect, prepare, tokenizer, train
+from quillax.cli import (
+    chat,
+    evaluate,
+    export,
+    finetune,
+    generate,
+    inspect,
+    prepare,
+    serve,
+    tokenizer,
+    train,
+)
 from quillax.cli.flags import Parser
 from quillax.errors import QuillaxError, Stopped
 
 VERBS = {
     "train": train,
+    "finetune": finetune,
     "generate": generate,
+    "chat": chat,
+    "serve": serve,
     "eval": evaluate,
+    "export": export,
     "prepare": prepare,
     "tokenizer": tokenizer,
     "inspect": inspect,

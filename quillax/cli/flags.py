@@ -7,11 +7,14 @@ from typing import Any, NoReturn
 
 import msgspec
 
+import quillax
 from quillax.config import SECTIONS, DataConfig
 from quillax.errors import InputError, suggest
 from quillax.settings import Setting, settings_of
 
 Flags = argparse.Namespace
+
+MODEL_HELP = "A run folder, a Hugging Face folder, or hf:OWNER/NAME."
 
 
 class Parser(argparse.ArgumentParser):
@@ -56,12 +59,24 @@ def add_action(parser: argparse.ArgumentParser, action: Callable[[Flags], None])
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="A run folder.")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument(
         "--precision",
-        metavar="float32|bfloat16",
+        metavar="float32|bfloat16|int8",
         help="Type of matrix products. By default bfloat16 where the hardware has it.",
     )
+    parser.add_argument(
+        "--mesh.tensor",
+        dest="tensor",
+        metavar="N",
+        type=count,
+        help="Devices that split the model. By default, the fewest that hold it.",
+    )
+
+
+def opened(flags: Flags) -> "quillax.LanguageModel":
+    """The model that `add_model` asked for, with its weights not yet read."""
+    return quillax.LanguageModel(flags.model, flags.precision, flags.tensor)
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
@@ -102,6 +117,8 @@ def _shape(setting: Setting, *, is_switch: bool) -> dict[str, Any]:
         return {"action": "store_true"}
     if setting.kind is bool:
         return {"nargs": "?", "const": True, "metavar": "true|false"}
+    if setting.is_list and is_switch:
+        return {"action": "append", "type": text, "metavar": "TEXT"}
     if setting.is_list:
         return {"nargs": "+", "action": "extend", "metavar": setting.name[:-1].upper()}
     return {"metavar": "|".join(setting.choices) or "VALUE"}

@@ -2,10 +2,19 @@
 
 import argparse
 
-import quillax
-from quillax.cli.flags import Flags, add_action, add_model, add_settings, given, print_json, text
+from quillax.bulk import complete_file
+from quillax.cli.flags import (
+    Flags,
+    add_action,
+    add_model,
+    add_settings,
+    given,
+    opened,
+    print_json,
+    text,
+)
+from quillax.errors import InputError
 from quillax.generate.options import Sampling
-from quillax.generate.prompts import read_prompts
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +22,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", type=text, help="The text to continue.")
     source.add_argument("--input", metavar="FILE.jsonl", help='One {"prompt": ...} a line.')
+    parser.add_argument(
+        "--output", metavar="FILE.jsonl", help="For --input's results. The same command resumes it."
+    )
     add_action(parser, _generate)
     add_settings(parser, Sampling)
 
@@ -20,15 +32,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def _generate(flags: Flags) -> None:
     options = given(flags, Sampling)
     sampling = Sampling(**options)
-    prompts = [flags.prompt] if flags.input is None else read_prompts(flags.input)
-    model = quillax.LanguageModel(flags.model, flags.precision)
-    if len(prompts) * sampling.n == 1 and not flags.json:
-        for piece in model.stream(prompts[0], **options):
+    if flags.output is not None and flags.input is None:
+        raise InputError("--output is for --input. For one prompt, redirect the command's output.")
+    as_json, model = flags.json or sampling.logprobs is not None, opened(flags)
+    if flags.input is not None:
+        completions = complete_file(model, flags.input, sampling, flags.output)
+    elif sampling.n == 1 and not (as_json or sampling.beams):
+        for piece in model.stream(flags.prompt, **options):
             print(piece, end="", flush=True)
         print()
         return
-    for number, completion in enumerate(model.completions(prompts, **options)):
-        if flags.json:
+    else:
+        completions = model.completions(flags.prompt, **options)
+    for number, completion in enumerate(completions):
+        if flags.output is None and as_json:
             print_json(completion)
-        else:
+        elif flags.output is None:
             print("---\n" * (number > 0) + completion.text, flush=True)

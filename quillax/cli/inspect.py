@@ -34,14 +34,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _tokens(flags: Flags) -> None:
-    from quillax.inspection import density, spelling
+    from quillax.inspection import density
 
     config = DataConfig(**given(flags, DataConfig))
     if flags.text is None and not config.paths:
         raise InputError("Give --text to split, or --data to measure.")
     tokenizer = quillax.load_tokenizer(flags.model)
     ids = tokenizer.encode(flags.text or "")
-    pieces = [spelling(tokenizer, [token]) for token in ids]
+    pieces = [tokenizer.spelling([token]) for token in ids]
     sources = [density(tokenizer, path, config) for path in config.paths]
     if flags.json:
         print_json({"token_ids": ids, "pieces": pieces, "sources": sources})

@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import quillax
 from quillax.cli.flags import (
@@ -20,34 +22,49 @@ from quillax.presets import DEFAULT_PRESET, preset_names, read_preset, read_sett
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s RUN --data PATH... [--preset NAME] [--SECTION.KEY VALUE]..."
-    parser.add_argument("run", metavar="RUN", help="The folder for the run.")
     parser.add_argument(
         "--preset",
         metavar="NAME",
         help=f"One of {', '.join(preset_names())}. By default {DEFAULT_PRESET}.",
     )
-    parser.add_argument("--config", metavar="FILE.toml", help="Settings that override the preset.")
     parser.add_argument(
-        "--from", dest="parent", metavar="MODEL", help="Start from this run's weights and settings."
+        "--from", dest="parent", metavar="MODEL", help="Start from this model and its settings."
     )
+    parser.add_argument(
+        "--from-step",
+        metavar="STEP",
+        type=count,
+        help="Branch from this step, with its optimizer state and place in the data.",
+    )
+    add_run_flags(parser, _train)
+
+
+def add_run_flags(parser: argparse.ArgumentParser, action: Callable[[Flags], None]) -> None:
+    parser.add_argument("run", metavar="RUN", help="The folder for the run.")
+    parser.add_argument("--config", metavar="FILE.toml", help="Settings that override the preset.")
     for flag, meaning in {
-        "--from-step": "Branch from this step, with its optimizer state and place in the data.",
         "--stop-after": "Save and stop at this step.",
         "--rewind": "Go back to this kept step, once, and delete the later ones.",
     }.items():
         parser.add_argument(flag, metavar="STEP", type=count, help=meaning)
     parser.add_argument("--dry-run", action="store_true", help="Show the cost, and do nothing.")
     parser.add_argument("--device", metavar="KIND", help="For --dry-run: h100, tpu-v5p and others.")
-    add_action(parser, _train)
+    add_action(parser, action)
     for section in (*SECTIONS.values(), ClusterConfig):
         add_settings(parser, section)
 
 
-def _train(flags: Flags) -> None:
+def layers(flags: Flags) -> list[dict[str, Any]]:
+    """The user's own settings: the file's, then the flags'."""
+    from_file = [] if flags.config is None else [read_settings_file(flags.config)]
+    return [*from_file, given_sections(flags)]
+
+
+def run(flags: Flags, config: Config, from_step: int | None = None) -> None:
     if flags.device and not flags.dry_run:
         raise InputError("--device is for --dry-run. Training uses the devices that JAX finds.")
     hosts = ClusterConfig(**given(flags, ClusterConfig))
-    trainer = quillax.Trainer(_config(flags), flags.run, flags.parent, flags.from_step, hosts)
+    trainer = quillax.Trainer(config, flags.run, flags.parent, from_step, hosts)
     if flags.dry_run:
         print_result(flags, trainer.dry_run(flags.device))
         return
@@ -62,12 +79,10 @@ def _train(flags: Flags) -> None:
     print_result(flags, result)
 
 
-def _config(flags: Flags) -> Config:
+def _train(flags: Flags) -> None:
     preset = flags.preset or (DEFAULT_PRESET if flags.parent is None else None)
-    layers = read_preset(preset) if preset else []
-    if flags.config is not None:
-        layers.append(read_settings_file(flags.config))
-    layers.append(given_sections(flags))
+    changes = (read_preset(preset) if preset else []) + layers(flags)
     if flags.parent is None:
-        return Config().updated(*layers)
-    return quillax.inherited(flags.parent, flags.run, *layers)
+        run(flags, Config().updated(*changes), flags.from_step)
+    else:
+        run(flags, quillax.inherited(flags.parent, flags.run, *changes), flags.from_step)

@@ -7,6 +7,7 @@ import numpy as np
 from quillax.batch import Batch, Tokens
 from quillax.config import Config
 from quillax.data.corpus import Corpus
+from quillax.data.packing import PackedRows, isolated
 from quillax.data.position import Position, batch_number
 from quillax.data.shuffle import dealt, permuted, scramble
 from quillax.data.token_files import check_ids
@@ -20,7 +21,8 @@ class Batches:
     """Each source is a ring of tokens, cut into windows that are shuffled anew each epoch.
 
     The last window runs on into the first, so no token is dropped, and the cuts move from epoch
-    to epoch. A host that holds only some `rows` of a batch reads only those.
+    to epoch. A host that holds only some `rows` of a batch reads only those. Chats come
+    already packed, so their rows are shuffled but never cut.
     """
 
     def __init__(
@@ -31,11 +33,12 @@ class Batches:
         rows: np.ndarray | None = None,
     ) -> None:
         self.config, self.start = config, start
-        self.corpus, self.context = corpus, config.model.context
+        self.corpus, self.context = corpus, config.row_length
         self.size, self.seed = config.train.batch_size, config.train.seed
-        self.isolate = config.data.isolate_documents
+        self.is_packed = corpus.packed_length is not None
+        self.isolate = config.data.isolate_documents or self.is_packed
         for source in corpus.sources:
-            if len(source.tokens) <= self.context:
+            if len(source.tokens) <= self.context and not self.is_packed:
                 raise InputError(
                     f"{source.name} has {len(source.tokens):,} tokens to train on, and context "
                     f"{self.context:,} needs at least {self.context + 1:,}. "
@@ -49,15 +52,12 @@ class Batches:
         """The batch of a step, counted from 1."""
         group, offset = divmod(self._batches_before(step), self._steps_at_once)
         windows = self._read(group)[offset]
-        ids = windows[:, :-1]
-        if not self.isolate:
-            return Batch(Tokens(ids), windows[:, 1:])
-        begins, columns = (
-            ids == self.corpus.tokenizer.end_of_text,
-            np.arange(self.context, dtype=np.int32),
+        if self.is_packed:
+            return PackedRows.batch(windows)
+        ids, end_of_text = windows[:, :-1], self.corpus.tokenizer.end_of_text
+        return Batch(
+            isolated(ids, ids == end_of_text) if self.isolate else Tokens(ids), windows[:, 1:]
         )
-        positions = columns - np.maximum.accumulate(begins * columns, axis=1)
-        return Batch(Tokens(ids, positions, begins.cumsum(axis=1, dtype=np.int32)), windows[:, 1:])
 
     def sources(self, step: int) -> np.ndarray:
         """The number of the source that each row comes from."""
@@ -85,7 +85,8 @@ class Batches:
         for number, source in enumerate(self.corpus.sources):
             if (own := sources == number).any():
                 windows[own] = found = source.tokens.windows(starts[own], self.context + 1)
-                check_ids(found, self.corpus.tokenizer, source.name)
+                if not self.is_packed:
+                    check_ids(found, self.corpus.tokenizer, source.name)
         return windows
 
     def _places(self, group: int) -> np.ndarray:

@@ -5,11 +5,13 @@ import functools
 import sys
 import tempfile
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from quillax.console import log
+from quillax.data.imported_tokenizer import ImportedTokenizer
 from quillax.data.tokenizer import (
     MAX_BLANK_RUN,
     SINGLE_BYTES,
@@ -32,8 +34,12 @@ class BulkEncoder:
         self._fast: Any = None
         self._age = BYTES_BEFORE_RENEWAL
 
-    def __call__(self, texts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
-        """All ids end to end, and how many each text has."""
+    def __call__(
+        self, texts: list[bytes], begins: Sequence[bool] = ()
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """All ids end to end, and how many each text has. By default each begins a document."""
+        if isinstance(self.tokenizer, ImportedTokenizer):
+            return _joined(self.tokenizer.encode_many(texts, begins or [True] * len(texts)))
         if self.tokenizer.is_bytes:
             return np.frombuffer(b"".join(texts), np.uint8), np.array(list(map(len, texts)))
         if self._age >= BYTES_BEFORE_RENEWAL:

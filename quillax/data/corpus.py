@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from quillax.config import DataConfig
 from quillax.data import holdout
+from quillax.data.packing import PackedRows
 from quillax.data.preparation import prepared_in_cache
 from quillax.data.sources import Found, SourceFile, apart_from, find
 from quillax.data.store import VALIDATION_FOLDER, Store, fingerprint
 from quillax.data.stream import Stream
 from quillax.data.token_files import is_validation, open_token_file
-from quillax.data.tokenizer import STOCK_SIZES, Tokenizer, load_tokenizer
+from quillax.data.tokenizer import Tokenizer
+from quillax.data.vocabularies import STOCK_SIZES, load_tokenizer
 from quillax.errors import InputError
 from quillax.files import shown
 
@@ -20,7 +22,7 @@ from quillax.files import shown
 class Source(NamedTuple):
     name: str
     weight: float
-    tokens: Stream
+    tokens: Stream | PackedRows
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Corpus:
     fingerprint: str
     fingerprints: list[str]
     """One for each source."""
+    packed_length: int | None = None
+    """If the sources are chats, the length of their rows."""
 
 
 def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
@@ -72,12 +76,18 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
         held, mark = given.stream(config, tokenizer)
         validation.append(Source(given.name, 1.0, held))
         held_marks.append(mark)
+    # The model is about to learn that this token ends a document.
+    tokenizer = tokenizer.also_stopping_at(tokenizer.end_of_text)
     return Corpus(tokenizer, sources, validation, " ".join(marks + held_marks), marks)
 
 
 def open_tokens(paths: Sequence[str], config: DataConfig, tokenizer: Tokenizer) -> Stream:
     """All tokens at these paths, with nothing held out."""
     return _Contents.at(paths).stream(config, tokenizer)[0]
+
+
+def source_name(paths: Sequence[str]) -> str:
+    return shown(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
 
 
 class Size(NamedTuple):
@@ -142,8 +152,7 @@ class _Contents:
     @classmethod
     def at(cls, paths: Sequence[str]) -> "_Contents":
         found = find(paths)
-        name = shown(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
-        return cls(name, found, [Store.open(folder) for folder in found.prepared])
+        return cls(source_name(paths), found, [Store.open(folder) for folder in found.prepared])
 
     def own_validation(self, *, needed: bool) -> "_Contents | float | None":
         """Take out what the data itself sets aside: val.bin, or the choice made at `prepare`."""

@@ -21,6 +21,7 @@ Advance = Callable[[int], None]
 
 PIECE_CHARACTERS = 2**20
 MAX_PIECE_CHARACTERS = 2**23
+_PARQUET_BATCH = 256
 
 # Every split pattern in use ends a word here, so a cut changes no token.
 _WORD_END = re.compile(r"""[^\W_](?=[\s,.;:"\u3001\u3002\uff0c])""")
@@ -49,6 +50,19 @@ def read_pieces(
             else:
                 starts = range(0, len(text), PIECE_CHARACTERS)
                 yield from _pieces(text[at : at + PIECE_CHARACTERS] for at in starts)
+
+
+def read_rows(file: SourceFile, config: DataConfig) -> Iterator[tuple[str, Any]]:
+    """Each whole record of a JSON or Parquet file, after its place for messages."""
+    name, is_parquet = shown(file.location), file.kind == "parquet"
+    with reading(name), open_stream(file.location, seekable=is_parquet) as stream:
+        if is_parquet:
+            for row, (record, _) in enumerate(_parquet_rows(stream, name), 1):
+                yield f"{name}, row {row}", record
+            return
+        chunks = _text_chunks(stream, file, config.encoding, lambda _: None)
+        for line, record in json_records(chunks, name):
+            yield f"{name}, line {line}", record
 
 
 def sample_pieces(files: list[SourceFile], config: DataConfig, size: int) -> Iterator[bytes]:
@@ -118,6 +132,24 @@ def _json_texts(chunks: Iterator[str], name: str, key: str) -> Iterator[str]:
 def _parquet_texts(
     stream: IO[bytes], name: str, key: str, size: int, advance: Advance
 ) -> Iterator[str]:
+    for row, (value, rows) in enumerate(_parquet_rows(stream, name, key), 1):
+        if not isinstance(value, str | bytes | None):
+            raise InputError(
+                f"{name}: the column {key!r} holds {value!r:.60}, not text. "
+                "Name another with --data.text-key."
+            )
+        try:
+            yield value.decode() if isinstance(value, bytes) else value or ""
+        except UnicodeDecodeError as error:
+            raise InputError(f"{name}, row {row}: not UTF-8 ({error.reason})") from None
+        if row % _PARQUET_BATCH == 0:
+            advance(size * _PARQUET_BATCH // rows)
+
+
+def _parquet_rows(
+    stream: IO[bytes], name: str, key: str | None = None
+) -> Iterator[tuple[Any, int]]:
+    """Each record, or its value for `key`, with the number of rows in the file."""
     import pyarrow
     import pyarrow.parquet
 
@@ -126,18 +158,13 @@ def _parquet_texts(
         table = pyarrow.parquet.ParquetFile(
             stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         )
-        if key not in table.schema_arrow.names:
+        if key is not None and key not in table.schema_arrow.names:
             raise _missing_key(name, key, table.schema_arrow.names)
-        for batch in table.iter_batches(batch_size=256, columns=[key], use_threads=False):
-            for value in batch[key].to_pylist():
-                if not isinstance(value, str | bytes | None):
-                    raise InputError(
-                        f"{name}: the column {key!r} holds {batch[key].type}, not text. "
-                        "Name another with --data.text-key."
-                    )
-                yield value.decode() if isinstance(value, bytes) else value or ""
+        columns, rows = None if key is None else [key], table.metadata.num_rows
+        for batch in table.iter_batches(_PARQUET_BATCH, columns=columns, use_threads=False):
+            for value in (batch if key is None else batch[key]).to_pylist():
+                yield value, rows
                 row += 1
-            advance(size * len(batch) // table.metadata.num_rows)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{name}, row {row + 1}: damaged or truncated Parquet ({cause})") from None

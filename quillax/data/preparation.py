@@ -17,8 +17,9 @@ from quillax.console import log
 from quillax.data import store
 from quillax.data.sources import SourceFile, apart_from, find
 from quillax.data.store import MANIFEST_FILE, PARTS_FOLDER, Manifest, Part, Store
-from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer, load_tokenizer
+from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer
 from quillax.data.units import Unit, tokenize_units
+from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError
 from quillax.files import (
     DATA_MARKER,

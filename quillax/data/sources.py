@@ -64,7 +64,7 @@ class Found:
         (self.token_files if file.kind == "tokens" else self.documents).append(file)
 
 
-def find(locations: Sequence[str]) -> Found:
+def find(locations: Sequence[str], *, quietly: bool = False) -> Found:
     """Expand files, folders, globs and URLs. A file that is named is read whatever its ending."""
     if not locations:
         raise InputError("No data was given. Name some text with --data.")
@@ -74,7 +74,7 @@ def find(locations: Sequence[str]) -> Found:
             for path in _matches(location):
                 info = path.fs.info(path.path)
                 if info["type"] == "directory":
-                    _add_folder(found, path)
+                    _add_folder(found, path, quietly)
                 elif info["type"] == "file":
                     found.add(_source_file(str(path), info))
                 else:
@@ -121,7 +121,7 @@ def _ancestors(name: str) -> Iterator[str]:
         yield name
 
 
-def _add_folder(found: Found, folder: UPath) -> None:
+def _add_folder(found: Found, folder: UPath, quietly: bool) -> None:
     if (folder / DATA_MARKER).exists():
         found.prepared.append(folder)
         return
@@ -148,7 +148,7 @@ def _add_folder(found: Found, folder: UPath) -> None:
             f"{folder} holds no file with a known ending, such as .txt, .jsonl or .parquet "
             f"({skipped} skipped). To read others as text, name them or use a glob."
         )
-    if skipped:
+    if skipped and not quietly:
         log.info(f"Skipped {skipped:,} of the files in {folder}: not a kind that is read.")
     for file in files:
         found.add(file)

@@ -12,7 +12,8 @@ import numpy as np
 from upath import UPath
 
 from quillax.data.stream import ArrayFile
-from quillax.data.tokenizer import Tokenizer, load_tokenizer
+from quillax.data.tokenizer import Tokenizer
+from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError
 from quillax.files import atomic_writer, read_record, reading, write_record
 

@@ -4,16 +4,16 @@ import functools
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 import tiktoken
 
-from quillax.errors import InputError, suggest
-from quillax.files import PathLike, as_path, read_record, write_record
+from quillax.files import PathLike, as_path, write_record
 
+FORMAT_VERSION = 1
 VOCABULARY_FILE = "vocabulary.json"
 END_OF_TEXT = "<|endoftext|>"
 RESERVED = (END_OF_TEXT, "<|im_start|>", "<|im_end|>")
@@ -23,28 +23,21 @@ LLAMA3_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
-# Sizes are listed so that a run can be planned without a download.
-STOCK_SIZES = {
-    "gpt2": 50_257,
-    "r50k_base": 50_257,
-    "p50k_base": 50_281,
-    "cl100k_base": 100_277,
-    "o200k_base": 200_019,
-}
-
 # tiktoken's regex engine overflows its stack on about a million blanks in a row.
 MAX_BLANK_RUN = 100_000
 _BLANK_RUN = re.compile(r"\s+")
 
 
-class _Vocabulary(msgspec.Struct):
-    VERSION: ClassVar[int] = 1
+class Usage(msgspec.Struct, frozen=True):
+    """How a model uses its vocabulary. None of this changes the ids of a text."""
 
-    format_version: int
-    name: str
-    pattern: str
-    special: dict[str, int]
-    tokens: list[bytes]
+    stop_ids: tuple[int, ...] = ()
+    """Those that end a completion, if not end-of-text alone."""
+    chat_template: str | None = None
+    names: dict[str, str] = {}
+    """The spellings of `bos_token` and its like, which templates use."""
+    start_ids: tuple[int, ...] = ()
+    """Those that go before a prompt."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +49,7 @@ class Tokenizer:
     tokens: list[bytes] = field(repr=False)
     """Each id's bytes. A special or unused id has none."""
     special: dict[str, int] = field(repr=False)
+    usage: Usage = field(default_factory=Usage, repr=False)
 
     @classmethod
     def from_tokens(cls, name: str, tokens: list[bytes]) -> "Tokenizer":
@@ -70,6 +64,15 @@ class Tokenizer:
     @property
     def end_of_text(self) -> int:
         return self.special[END_OF_TEXT]
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return self.usage.stop_ids or (self.end_of_text,)
+
+    @property
+    def usable(self) -> np.ndarray:
+        """Whether each id may be generated. Our markers are untrained unless they end a turn."""
+        return (self.byte_lengths > 0) | np.isin(np.arange(self.vocab_size), self.stop_ids)
 
     @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
@@ -88,12 +91,31 @@ class Tokenizer:
     def __str__(self) -> str:
         return f"{self.name} ({self.vocab_size:,} tokens, fingerprint {self.fingerprint})"
 
-    def encode(self, text: str) -> list[int]:
-        """The text's ids, with no special token added."""
+    def used_with(self, **changes: Any) -> Self:
+        return replace(self, usage=msgspec.structs.replace(self.usage, **changes))
+
+    def also_stopping_at(self, token: int) -> Self:
+        return self.used_with(stop_ids=tuple(dict.fromkeys((*self.stop_ids, token))))
+
+    def encode(self, text: str, *, continues: bool = False) -> list[int]:
+        """The text's ids, with no special token added. It `continues` if text came before it."""
         if self.is_bytes:
             return list(to_utf8(text))
         pieces = split_blank_runs(text)
         return [token for piece in pieces for token in self._encoding.encode_ordinary(piece)]
+
+    def encode_marked(self, text: str, *, continues: bool = False) -> list[int]:
+        """As `encode`, but a special token's spelling becomes that token. Not for users' text."""
+        ids: list[int] = []
+        for number, piece in enumerate(self.spellings.split(text)):
+            ids += [self.special[piece]] if number % 2 else self.encode(piece)
+        return ids
+
+    @functools.cached_property
+    def spellings(self) -> re.Pattern[str]:
+        """Matches any special token, as one group."""
+        longest_first = sorted(self.special, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of these ids. Special tokens have none, and broken characters become U+FFFD."""
@@ -102,11 +124,21 @@ class Tokenizer:
     def decode_bytes(self, ids: Iterable[int]) -> bytes:
         return b"".join(self.tokens[token] for token in ids if 0 <= token < len(self.tokens))
 
+    def spelling(self, ids: Iterable[int]) -> str:
+        """The text of these ids, with special tokens named and broken characters as escapes."""
+        names = self.special_names
+        content = b"".join(self.decode_bytes([id]) or names.get(id, "").encode() for id in ids)
+        return content.decode(errors="backslashreplace")
+
+    @functools.cached_property
+    def special_names(self) -> dict[int, str]:
+        return {number: name for name, number in self.special.items()}
+
     def save(self, path: PathLike) -> None:
-        record = _Vocabulary(
-            _Vocabulary.VERSION, self.name, self.pattern, self.special, self.tokens
-        )
-        write_record(as_path(path), record)
+        write_record(as_path(path), {"format_version": FORMAT_VERSION, **self._fields()})
+
+    def _fields(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @functools.cached_property
     def _encoding(self) -> tiktoken.Encoding:
@@ -115,8 +147,8 @@ class Tokenizer:
             self.name, pat_str=self.pattern, mergeable_ranks=ranks, special_tokens={}
         )
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Tokenizer, (self.name, self.pattern, self.tokens, self.special)
+    def __getstate__(self) -> dict[str, Any]:
+        return self._fields()
 
 
 SINGLE_BYTES = [bytes([value]) for value in range(256)]
@@ -141,37 +173,3 @@ def split_blank_runs(text: str) -> Iterator[str]:
                 yield text[start:cut]
                 start = cut
     yield text[start:]
-
-
-def load_tokenizer(source: PathLike) -> Tokenizer:
-    """`bytes`, a tiktoken name, a saved tokenizer, or a run or prepared folder."""
-    if source == "bytes":
-        return Tokenizer.from_tokens("bytes", SINGLE_BYTES)
-    if source in STOCK_SIZES:
-        return _stock(str(source))
-    path = as_path(source)
-    if not path.exists():
-        advice = suggest(str(source), ["bytes", *STOCK_SIZES])
-        raise InputError(f"The tokenizer {source} is neither a known name nor a path. {advice}")
-    saved = read_record(path / VOCABULARY_FILE if path.is_dir() else path, _Vocabulary)
-    end_of_text = saved.special.get(END_OF_TEXT, -1)
-    if not (0 <= end_of_text < len(saved.tokens) and set(SINGLE_BYTES) <= set(saved.tokens)):
-        raise InputError(f"{path} is damaged: it lacks the end-of-text token or a single byte.")
-    return Tokenizer(saved.name, saved.pattern, saved.tokens, saved.special)
-
-
-def _stock(name: str) -> Tokenizer:
-    from tiktoken_ext.openai_public import ENCODING_CONSTRUCTORS
-
-    try:
-        stock = ENCODING_CONSTRUCTORS[name]()
-    except OSError as error:
-        raise InputError(
-            f"Could not download the {name} vocabulary ({type(error).__name__}). On a machine with "
-            f"a network, run quillax.load_tokenizer({name!r}).save('{name}.json'); then pass that "
-            "local file as --data.tokenizer."
-        ) from None
-    tokens = [b""] * STOCK_SIZES[name]
-    for token, rank in stock["mergeable_ranks"].items():
-        tokens[rank] = token
-    return Tokenizer(name, stock["pat_str"], tokens, stock["special_tokens"])

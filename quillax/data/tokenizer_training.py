@@ -11,9 +11,9 @@ from quillax.data.tokenizer import (
     RESERVED,
     VOCABULARY_FILE,
     Tokenizer,
-    load_tokenizer,
     split_blank_runs,
 )
+from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError
 from quillax.files import PathLike, as_path, writing
 

@@ -85,8 +85,8 @@ def _fill(
     """Write pieces until the part is full, and return the first that was left out."""
 
     def write(batch: list[Piece]) -> None:
-        texts = [text for text, _ in batch]
-        writer.write(texts, [begins for _, begins in batch], *encoder(texts))
+        texts, begins = [text for text, _ in batch], [first for _, first in batch]
+        writer.write(texts, begins, *encoder(texts, begins))
 
     batch: list[Piece] = []
     size = sent = documents = 0

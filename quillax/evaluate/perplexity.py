@@ -11,7 +11,9 @@ import numpy as np
 from quillax import sharding
 from quillax.batch import UNSCORED, Batch
 from quillax.config import ModelConfig
+from quillax.data.packing import PackedRows
 from quillax.data.scoring import scoring_batches
+from quillax.data.stream import Stream
 from quillax.data.token_files import check_ids
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
@@ -70,15 +72,14 @@ class Scorer:
     def score(
         self,
         params: Params,
-        blocks: Iterable[np.ndarray],
+        source: Stream | PackedRows | Iterable[np.ndarray],
         stride: int | None = None,
         report: Callable[[int], None] = lambda _: None,
     ) -> Score:
-        """`blocks` are tokens in order, with end-of-text between documents."""
+        """`source` is packed chats, or tokens in order with end-of-text between documents."""
         nats, tokens, size = 0.0, 0, 0
         pending: Any = 0.0
-        end_of_text, context = self.tokenizer.end_of_text, self.context
-        for batch in scoring_batches(blocks, end_of_text, self.rows, context, stride or context):
+        for batch in self._batches(source, stride or self.context):
             targets = batch.targets[batch.targets != UNSCORED]
             check_ids(targets, self.tokenizer, "The text to score")
             total, _ = self._loss(params, self._placed(batch))
@@ -89,6 +90,12 @@ class Scorer:
         if not size:
             raise InputError("There is no text to score: 0 tokens, and at least 1 is needed.")
         return Score.of((nats + float(pending)) / tokens, size / tokens, tokens)
+
+    def _batches(self, source: Any, stride: int) -> Iterable[Batch]:
+        if isinstance(source, PackedRows):
+            return source.batches(self.rows)
+        blocks = source.blocks() if isinstance(source, Stream) else source
+        return scoring_batches(blocks, self.tokenizer.end_of_text, self.rows, self.context, stride)
 
     def _placed(self, batch: Batch) -> Batch:
         if self.mesh is None:

@@ -1,165 +1,149 @@
-"""One engine for all generation: requests take turns in a fixed set of slots."""
+"""One engine for all generation: jobs queue for slots, and a slot that frees takes the next."""
 
-import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import collections
+import threading
+from collections.abc import Iterable, Iterator
 
-import jax
 import numpy as np
 
-from quillax import sharding
-from quillax.batch import PADDING, Tokens
-from quillax.data.tokenizer import Tokenizer
-from quillax.errors import InputError
-from quillax.generate import programs
-from quillax.generate.options import FinishReason, Sampling
-from quillax.generate.programs import MAX_BURST, NO_TOKEN, Rows, Vocabulary
-from quillax.generate.sampling import Rule
-from quillax.model import Cache, Params, Transformer
+from quillax.generate.drafts import GUESSES
+from quillax.generate.job import Job
+from quillax.generate.prefill import CHUNK_LENGTHS, Prefill
+from quillax.generate.programs import MAX_BURST, NO_TOKEN, Programs
+from quillax.generate.slots import SLOT_COUNTS, Slots, rows_for, slot_count
+from quillax.model import Cache
 
-# Every size that shapes a program is rounded up to one of a few, so that few are compiled.
-SLOT_COUNTS = (1, 2, 4, 8, 16, 32)
-CHUNK_LENGTHS = (16, 64, 256)
-SHORTEST_CACHE = 256
-MAX_CACHE_BYTES = 2**32
-
-
-class Request(NamedTuple):
-    prompt: Sequence[int]
-    sampling: Sampling
-    sample_index: int = 0
-
-
-class Update(NamedTuple):
-    """New tokens for the request with this number. Its last update has a reason."""
-
-    number: int
-    token_ids: list[int]
-    finish_reason: FinishReason | None
-
-
-@dataclass
-class _Slot:
-    number: int
-    sampling: Sampling
-    key: np.ndarray
-    token: int
-    position: int
-    remaining: int
-
-
-_IDLE = _Slot(-1, Sampling(temperature=0), np.zeros(2, np.uint32), 0, 0, 0)
+SHORT_BURST = 4
+JOBS_AHEAD = 256
 
 
 class Engine:
-    """Holds the compiled programs. Each `run` has its own cache, so runs may interleave."""
+    """Any thread may submit or cancel a job. Whoever wants progress calls `step`."""
 
-    def __init__(self, model: Transformer, tokenizer: Tokenizer) -> None:
-        # Rows are too few to split, so only the weights are sharded, wherever they lie.
-        self._whole = model.kernels.mesh and sharding.named(model.kernels.mesh)
-        self.model = model = model.clone(kernels=replace(model.kernels, mesh=None))
-        self.end_of_text = tokenizer.end_of_text
-        allowed, is_end = np.zeros((2, model.vocab_size), bool)
-        is_end[self.end_of_text] = True
-        allowed[: tokenizer.vocab_size] = tokenizer.byte_lengths > 0
-        self._vocabulary = Vocabulary(*jax.device_put((allowed | is_end, is_end)))
-        self._prefill, self._decode = (
-            model.kernels.jit(
-                functools.partial(program, model), donate_argnums=1, out_shardings=self._whole
-            )
-            for program in (programs.prefill, programs.decode)
-        )
+    def __init__(self, programs: Programs) -> None:
+        self.programs = programs
+        self.waiting: collections.deque[Job] = collections.deque()
+        self._slots, self._stepping = Slots(programs.caches), threading.Lock()
+        self._prefill: Prefill | None = None
+        self._spare: Cache | None = None
 
-    def run(
-        self, params: Params, requests: Sequence[Request], burst: int = MAX_BURST
-    ) -> Iterator[Update]:
-        """Serve the requests, reporting every `burst` tokens and whenever one finishes."""
-        for request in requests:
-            check_prompt(request.prompt, self.model.config.context)
-        # A model cannot start from nothing, and every document follows this token.
-        requests = [each._replace(prompt=each.prompt or [self.end_of_text]) for each in requests]
-        yield from (Update(n, [], "length") for n, r in enumerate(requests) if not self._room(r))
-        waiting = [(n, r) for n, r in enumerate(requests) if self._room(r)][::-1]
-        if not waiting:
+    @property
+    def running(self) -> list[Job]:
+        """The jobs that have a slot, or are being read into one."""
+        reading = self._prefill
+        return self._slots.jobs + ([reading.job] if reading and not reading.job.is_over else [])
+
+    def in_order(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        """Each job once it and all before it have finished. Only a few are drawn ahead."""
+        rest, open_jobs = iter(jobs), collections.deque[Job]()
+        try:
+            while True:
+                while len(open_jobs) < JOBS_AHEAD and (job := next(rest, None)):
+                    open_jobs.append(job)
+                    self.waiting.append(job)
+                if not open_jobs:
+                    return
+                while not open_jobs[0].is_over:
+                    self.step()
+                yield open_jobs.popleft()
+        finally:
+            for job in open_jobs:
+                job.is_cancelled = True
+
+    def step(self) -> None:
+        """Read some of the waiting prompts, and then make a few tokens for each running job."""
+        with self._stepping:
+            try:
+                self._admit()
+                if self._slots.jobs:
+                    self._decode()
+            except BaseException:
+                # The cache may be used up. Jobs that are still wanted will be read in again.
+                self.waiting.extendleft(
+                    job for job in self.running[::-1] if job not in self.waiting
+                )
+                self._slots, self._prefill, self._spare = Slots(self.programs.caches), None, None
+                raise
+
+    def _admit(self) -> None:
+        # Someone who is watching a job waits for one chunk at most.
+        is_watched = any(job.listener for job in self._slots.jobs)
+        allowance = CHUNK_LENGTHS[-1] * (1 if is_watched else SLOT_COUNTS[-1])
+        while allowance > 0 and (prefill := self._next_prefill()):
+            job = prefill.job
+            if (
+                prefill.left
+                and not job.is_over
+                and (job.remaining or job.prompt_logprobs is not None)
+            ):
+                allowance -= prefill.advance()
+                continue
+            if not job.remaining:
+                job.take(None)
+            elif not job.is_over:
+                self._slots.seat(job, prefill.cache, self._rows_wanted())
+            self._prefill, self._spare = None, prefill.cache
+
+    def _next_prefill(self) -> Prefill | None:
+        while self.waiting and self.waiting[0].is_over:
+            self.waiting.popleft()
+        if not self._prefill and self.waiting and self._fit([*self.running, self.waiting[0]]):
+            job, caches = self.waiting[0], self.programs.caches
+            is_scored = job.prompt_logprobs == []
+            row, known = (0, 0) if is_scored else self._slots.longest_match(job.ids[:-1])
+            cache, self._spare = self._spare, None
+            if not cache or cache.positions.shape[1] != caches.length_for(len(job.ids)):
+                cache = caches.empty(1, caches.length_for(len(job.ids)))
+            cache = caches.copied(self._slots.cache, row, known, cache, 0)
+            self._prefill = Prefill(self.programs, job, cache, known)
+            self.waiting.popleft()
+        return self._prefill
+
+    def _fit(self, jobs: list[Job]) -> bool:
+        """Whether these can share a cache until the longest has finished."""
+        caches = self.programs.caches
+        if len(jobs) > SLOT_COUNTS[-1]:
+            return False
+        length = caches.length_for(max(job.end for job in jobs))
+        return len(jobs) == 1 or slot_count(len(jobs)) * length <= caches.most_tokens
+
+    def _rows_wanted(self) -> int:
+        """Counting those that wait, so that the cache does not grow a slot at a time."""
+        jobs = self.running
+        for number in range(min(len(self.waiting), SLOT_COUNTS[-1])):
+            if not self._fit([*jobs, job := self.waiting[number]]):
+                break
+            jobs += [job] * (not job.is_over)
+        return len(jobs)
+
+    def _decode(self) -> None:
+        slots = self._slots
+        slots.fit(self._rows_wanted())
+        jobs = [slot.running for slot in slots.slots]
+        if not (running := [job for job in jobs if job]):  # They were just cancelled.
             return
-        cache = self._empty_cache([request for _, request in waiting])
-        slots = [_IDLE] * len(cache.positions)
+        rows = rows_for(jobs, slots.length)
+        room = slots.length + 1 - max(len(job.ids) for job in running)
 
-        while waiting or any(slot.remaining for slot in slots):
-            for row in range(len(slots)):
-                if waiting and not slots[row].remaining:
-                    number, request = waiting.pop()
-                    slots[row] = self._slot(number, request)
-                    for chunk in _chunks(request.prompt[:-1]):
-                        cache = self._prefill(params, cache, row, chunk)
-            cache, made = self._decode(params, cache, _rows(slots), self._vocabulary, burst)
-            for slot, tokens in zip(slots, np.asarray(made).T, strict=True):
-                if slot.remaining:
-                    yield self._advance(slot, tokens[tokens != NO_TOKEN].tolist())
+        drafter = running[0].drafter if len(jobs) == 1 and room > GUESSES else None
+        length = len(running[0].ids)
+        guesses = drafter and drafter.guesses(np.asarray(rows.history[0, :length]))
+        if guesses is not None:
+            rows.history[0, length : length + GUESSES] = guesses
+        is_urgent = drafter or any(job.listener or job.sampling.stop for job in running)
+        steps = 1 if guesses is not None else min(room, SHORT_BURST if is_urgent else MAX_BURST)
+        if any(job.listener and len(job.ids) == job.prompt_length for job in running):
+            steps = 1  # A first token is shown at once.
 
-    def _room(self, request: Request) -> int:
-        return min(request.sampling.max_tokens, self.model.config.context - len(request.prompt))
-
-    def _slot(self, number: int, request: Request) -> _Slot:
-        prompt, sampling, sample_index = request
-        key = np.random.SeedSequence(sampling.seed, spawn_key=[sample_index]).generate_state(2)
-        return _Slot(number, sampling, key, prompt[-1], len(prompt) - 1, self._room(request))
-
-    def _advance(self, slot: _Slot, tokens: list[int]) -> Update:
-        slot.token, slot.position = tokens[-1], slot.position + len(tokens)
-        slot.remaining -= len(tokens)
-        if slot.token == self.end_of_text and not slot.sampling.ignore_eos:
-            slot.remaining = 0
-            return Update(slot.number, tokens[:-1], "stop")
-        return Update(slot.number, tokens, None if slot.remaining else "length")
-
-    def _empty_cache(self, requests: list[Request]) -> Cache:
-        """Decoding pays for the whole cache, so it is only as large as the requests need."""
-        config, dtype = self.model.config, self.model.kernels.precision
-        longest = max(len(request.prompt) + self._room(request) for request in requests)
-        length = min(config.context, max(SHORTEST_CACHE, 1 << (longest - 1).bit_length()))
-        row_bytes = 2 * config.layers * config.key_heads * config.head_size * length * 4
-        counts = [n for n in SLOT_COUNTS if n == 1 or n * row_bytes <= MAX_CACHE_BYTES]
-        empty = Cache.empty(config, _bucket(len(requests), counts), length, dtype)
-        return jax.device_put(empty, self._whole or jax.local_devices()[0])
-
-
-def check_prompt(prompt: Sequence[int], context: int, name: str = "The prompt") -> None:
-    if len(prompt) > context:
-        raise InputError(
-            f"{name} has {len(prompt):,} tokens, but the model's context is {context:,}. "
-            "Shorten it."
+        width = 1 if guesses is None else GUESSES + 1
+        slots.cache, made = self.programs.decode(
+            slots.cache, rows, self.programs.vocabulary, steps, width=width
         )
-
-
-def _bucket(size: int, buckets: Sequence[int]) -> int:
-    return next((bucket for bucket in buckets if bucket >= size), buckets[-1])
-
-
-def _chunks(ids: Sequence[int]) -> Iterator[Tokens]:
-    for start in range(0, len(ids), CHUNK_LENGTHS[-1]):
-        piece = ids[start : start + CHUNK_LENGTHS[-1]]
-        chunk = np.full((2, 1, _bucket(len(piece), CHUNK_LENGTHS)), PADDING, np.int32)
-        chunk[:, 0, : len(piece)] = piece, range(start, start + len(piece))
-        yield Tokens(*chunk)
-
-
-def _rows(slots: list[_Slot]) -> Rows:
-    def column(values: Any, dtype: type) -> Any:
-        return np.array(list(values), dtype)
-
-    asked = [slot.sampling if slot.remaining else _IDLE.sampling for slot in slots]
-    return Rows(
-        token=column((slot.token for slot in slots), np.int32),
-        position=column((slot.position for slot in slots), np.int32),
-        remaining=column((slot.remaining for slot in slots), np.int32),
-        stops=column((not each.ignore_eos for each in asked), bool),
-        rule=Rule(
-            temperature=column((each.temperature for each in asked), np.float32),
-            top_k=column((min(each.top_k, 2**30) for each in asked), np.int32),
-            top_p=column((each.top_p for each in asked), np.float32),
-            min_p=column((each.min_p for each in asked), np.float32),
-            key=column((slot.key for slot in slots), np.uint32),
-        ),
-    )
+        made = made.part(...)
+        count = int(np.sum(made.ids[0] != NO_TOKEN))
+        if drafter and guesses is not None:
+            count = 1 + int(np.cumprod(made.ids[0, :GUESSES] == guesses).sum())
+            drafter.learn(count - 1)
+        for row, job in enumerate(jobs):
+            if job:
+                job.take(made.part((row, slice(count))))

@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta
 
+from quillax.errors import InputError
 from quillax.settings import Count, Natural, NonNegative, Seed, Settings, setting
 
 FinishReason = Literal["stop", "length"]
+
+MAX_ALTERNATIVES, MAX_STOPS = 20, 64
 
 
 @dataclass(frozen=True)
@@ -23,15 +27,64 @@ class Sampling(Settings):
     min_p: Annotated[float, Meta(ge=0, le=1)] = setting(
         0.0, "Drop tokens less likely than this share of the likeliest."
     )
+    repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] = setting(
+        1.0, "Divides the positive logits of tokens seen so far, and multiplies the negative ones."
+    )
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = setting(
+        0.0, "Comes off a token's logit for each time that it was generated."
+    )
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = setting(
+        0.0, "Comes off a token's logit if it was generated at all."
+    )
+    stop: tuple[Annotated[str, Meta(min_length=1, max_length=1024)], ...] = setting(
+        (), "End before this text. It may be given several times."
+    )
     seed: Seed | None = setting(None, "Makes the sample repeatable. By default it is fresh.")
     n: Count = setting(1, "Completions for each prompt.")
-    ignore_eos: bool = setting(False, "Carry on past the end-of-text token.")
+    ignore_eos: bool = setting(False, "Carry on past the model's end tokens.")
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)] | None = setting(
+        None, "Give each token's log-probability, and this many of the likeliest alternatives."
+    )
+    beams: Annotated[int, Meta(ge=1, le=256)] | None = setting(
+        None, "Search with this many beams, and do not sample."
+    )
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = setting(
+        1.0, "A beam's score is its log-probability over its length to this power."
+    )
+    no_speculation: bool = setting(
+        False, "Never guess ahead from earlier text. Guesses change the speed, not the tokens."
+    )
+
+    def validate(self) -> None:
+        if len(self.stop) > MAX_STOPS:
+            raise InputError(f"stop has {len(self.stop):,} texts, and the limit is {MAX_STOPS}.")
+        if self.beams is None:
+            if self.length_penalty != Sampling.length_penalty:
+                raise InputError("length-penalty is for beam search. Give beams too.")
+            return
+        if self.n > self.beams:
+            raise InputError(f"n ({self.n:,}) cannot exceed beams ({self.beams}).")
+        for name in ("temperature", "top_k", "top_p", "min_p", "logprobs"):
+            value = getattr(self, name)
+            if value != getattr(Sampling, name) and (name, value) != ("temperature", 0):
+                raise InputError(f"{name.replace('_', '-')} is for sampling, not for beams.")
 
 
-@dataclass(frozen=True)
-class Completion:
+class TokenLogprob(msgspec.Struct, frozen=True):
+    """The model's own log-probability, before any penalty or temperature."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest ids there, with theirs."""
+
+
+class Completion(msgspec.Struct, frozen=True, omit_defaults=True):
     """What followed a prompt. The ids leave out the token that stopped it."""
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
+    logprobs: list[TokenLogprob] | None = None
+    score: float | None = None
+    """A beam's."""

@@ -1,13 +1,19 @@
-"""The two compiled programs of generation: prefill, and the decoding loop."""
+"""The compiled programs of generation: prefill, the decoding loop, and a step of beam search."""
 
+import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from quillax.batch import PADDING, Tokens
-from quillax.generate.sampling import Rule, sample
+from quillax.data.tokenizer import Tokenizer
+from quillax.generate.caches import Caches
+from quillax.generate.options import MAX_ALTERNATIVES
+from quillax.generate.sampling import Logits, Penalties, Rule, penalised, sample
 from quillax.model import Cache, Params, Transformer
 
 MAX_BURST = 64
@@ -15,12 +21,14 @@ NO_TOKEN = -1
 
 
 class Rows(NamedTuple):
-    """Each slot's newest token, which is not in the cache yet, and what is asked of the slot."""
+    """Each slot's tokens, and what is asked of it. The one at `position` is not yet cached."""
 
-    token: Int[Array, " rows"]
+    history: Int[Array, "rows length"]
     position: Int[Array, " rows"]
     remaining: Int[Array, " rows"]
     stops: Bool[Array, " rows"]
+    wants_scores: Bool[Array, " rows"]
+    penalties: Penalties
     rule: Rule
 
 
@@ -29,13 +37,51 @@ class Vocabulary(NamedTuple):
     is_end: Bool[Array, " vocabulary"]
 
 
-def prefill(model: Transformer, params: Params, cache: Cache, row: Array, chunk: Tokens) -> Cache:
-    """Put a chunk of one prompt into its row of the cache."""
-    own = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, row), cache)
-    _, own = model.forward(params, chunk, own)
-    return jax.tree.map(
-        lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, row, 0), cache, own
-    )
+class Scored(NamedTuple):
+    """Tokens, their log-probabilities, and the likeliest alternatives to each."""
+
+    ids: Int[Array, "*tokens"]
+    logprobs: Float[Array, "*tokens"]
+    top_ids: Int[Array, "*tokens alternatives"]
+    top_logprobs: Float[Array, "*tokens alternatives"]
+
+    def part(self, index: Any) -> "Scored":
+        """Some of the tokens, on the host."""
+        return Scored._make(np.asarray(each)[index] for each in self)
+
+
+class Programs:
+    """The functions below, compiled on first use for each shape, and bound to a model."""
+
+    def __init__(self, model: Transformer, tokenizer: Tokenizer, params: Params) -> None:
+        self.params, self.tokenizer, self.context = params, tokenizer, model.config.context
+        self.caches = Caches(model)
+        if not self.caches.is_split:  # Rows are too few to share out, so only weights are sharded.
+            model = model.clone(kernels=replace(model.kernels, mesh=None))
+        allowed, is_end = np.zeros((2, model.vocab_size), bool)
+        is_end[list(tokenizer.stop_ids)] = True
+        allowed[: tokenizer.vocab_size] = tokenizer.usable
+        self.vocabulary = Vocabulary(*jax.device_put((allowed | is_end, is_end)))
+
+        def bound(program: Any, *static: str) -> Any:
+            jitted = model.kernels.jit(
+                functools.partial(program, model),
+                donate_argnums=1,
+                out_shardings=(self.caches.placement, self.caches.whole),
+                static_argnames=static,
+            )
+            return functools.partial(jitted, params)
+
+        self.prefill, self.decode = bound(prefill), bound(decode, "width")
+        self.beam_step = bound(beam_step)
+
+
+def prefill(
+    model: Transformer, params: Params, cache: Cache, chunk: Tokens, targets: Array | None = None
+) -> tuple[Cache, Scored | None]:
+    """Put a chunk of a prompt into a cache of one row, and score any targets."""
+    hidden, cache = model.forward(params, chunk, cache)
+    return cache, None if targets is None else _scored(model.logits(params, hidden)[0], targets)
 
 
 def decode(
@@ -45,20 +91,73 @@ def decode(
     rows: Rows,
     vocabulary: Vocabulary,
     steps: Array,
-) -> tuple[Cache, Int[Array, "burst rows"]]:
-    """Make up to `steps` tokens a row without returning to the host. Ends when any row does."""
-    active = rows.remaining > 0
+    width: int,
+) -> tuple[Cache, Scored]:
+    """Make up to `steps` tokens a row without returning to the host. Ends when any row does.
+
+    With a `width` above 1, one step also reads the guesses that follow in the history, and
+    samples after each. A position's sample is the same however it is reached, so those that
+    follow right guesses are exactly what plain steps would have made.
+    """
+    count, offsets = len(rows.position), jnp.arange(width)
+    penalties, rule = jax.tree.map(lambda x: x.repeat(width, axis=0), (rows.penalties, rows.rule))
 
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        index, _, cache, token, made = state
-        positions = jnp.where(active, rows.position + index, PADDING)
-        hidden, cache = model.forward(params, Tokens(token[:, None], positions[:, None]), cache)
-        logits = jnp.where(vocabulary.allowed, model.logits(params, hidden)[:, 0], -jnp.inf)
-        token = sample(logits, rows.rule, positions)
-        ended = (rows.stops & vocabulary.is_end[token]) | (index + 1 == rows.remaining)
-        return index + 1, jnp.any(active & ended), cache, token, made.at[index].set(token)
+        index, _, cache, history, made = state
+        is_wanted = index + offsets < rows.remaining[:, None]
+        positions = jnp.where(is_wanted, rows.position[:, None] + index + offsets, PADDING)
+        ids = jnp.take_along_axis(history, positions, axis=1)
+        hidden, cache = model.forward(params, Tokens(ids, positions), cache)
 
-    made = jnp.full((MAX_BURST, len(active)), NO_TOKEN)
-    start = jnp.int32(0), jnp.bool(False), cache, rows.token, made
+        logits, positions = (
+            model.logits(params, hidden).reshape(count * width, -1),
+            positions.ravel(),
+        )
+        adjusted = penalised(logits, penalties, history.repeat(width, axis=0), positions)
+        tokens = sample(jnp.where(vocabulary.allowed, adjusted, -jnp.inf), rule, positions)
+        scored = jax.lax.cond(rows.wants_scores.any(), _scored, _unscored, logits, tokens)
+
+        def record(earlier: Array, new: Array) -> Array:
+            new = new.reshape(count, width, *new.shape[1:])
+            return jax.lax.dynamic_update_slice_in_dim(earlier, new, index, axis=1)
+
+        first = tokens[::width]
+        history = history.at[jnp.arange(count), rows.position + index + 1].set(first)
+        ended = (rows.stops & vocabulary.is_end[first]) | (index + 1 == rows.remaining)
+        any_ended = jnp.any(is_wanted[:, 0] & ended)
+        return index + 1, any_ended, cache, history, jax.tree.map(record, made, scored)
+
+    made = _unscored(None, jnp.full((count, MAX_BURST), NO_TOKEN))
+    start = jnp.int32(0), jnp.bool(False), cache, rows.history, made
     *_, cache, _, made = jax.lax.while_loop(lambda s: (s[0] < steps) & ~s[1], step, start)
     return cache, made
+
+
+def beam_step(
+    model: Transformer,
+    params: Params,
+    cache: Cache,
+    parents: Int[Array, " rows"],
+    history: Int[Array, "rows length"],
+    position: Array,
+    penalties: Penalties,
+) -> tuple[Cache, Logits]:
+    """Each beam takes its parent's cache and reads its newest token. Gives log-probabilities."""
+    positions = jnp.full(len(parents), position)
+    tokens = Tokens(history[:, position, None], positions[:, None])
+    hidden, cache = model.forward(params, tokens, jax.tree.map(lambda x: x[parents], cache))
+    logprobs = jax.nn.log_softmax(model.logits(params, hidden)[:, 0])
+    return cache, penalised(logprobs, penalties, history, positions)
+
+
+def _scored(logits: Logits, ids: Array) -> Scored:
+    logprobs = jax.nn.log_softmax(logits)
+    top, top_ids = jax.lax.top_k(logprobs, MAX_ALTERNATIVES)
+    return Scored(ids, jnp.take_along_axis(logprobs, ids[:, None], axis=1)[:, 0], top_ids, top)
+
+
+def _unscored(_: Logits | None, ids: Array) -> Scored:
+    alternatives = (*ids.shape, MAX_ALTERNATIVES)
+    return Scored(
+        ids, jnp.zeros(ids.shape), jnp.zeros(alternatives, ids.dtype), jnp.zeros(alternatives)
+    )

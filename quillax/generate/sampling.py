@@ -9,12 +9,42 @@ from jaxtyping import Array, Float, Int, UInt32
 Logits = Float[Array, "rows vocabulary"]
 
 
+class Penalties(NamedTuple):
+    repetition: Float[Array, " rows"]
+    frequency: Float[Array, " rows"]
+    presence: Float[Array, " rows"]
+    prompt_length: Int[Array, " rows"]
+
+
 class Rule(NamedTuple):
     temperature: Float[Array, " rows"]
     top_k: Int[Array, " rows"]
     top_p: Float[Array, " rows"]
     min_p: Float[Array, " rows"]
     key: UInt32[Array, "rows 2"]
+
+
+def penalised(
+    logits: Logits,
+    penalties: Penalties,
+    history: Int[Array, "rows length"],
+    positions: Int[Array, " rows"],
+) -> Logits:
+    """Repetition counts the prompt too. Each row has seen its history up to its position."""
+    repetition, frequency, presence, prompt_length = (each[:, None] for each in penalties)
+    rows, columns = jnp.arange(len(logits))[:, None], jnp.arange(history.shape[1])
+
+    def counts(since: Array | int) -> Logits:
+        counted = (columns >= since) & (columns <= positions[:, None])
+        return jnp.zeros_like(logits).at[rows, history].add(counted.astype(logits.dtype))
+
+    def lowered() -> Logits:
+        repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
+        made = counts(prompt_length)
+        return jnp.where(counts(0) > 0, repeated, logits) - frequency * made - presence * (made > 0)
+
+    applies = jnp.any((repetition != 1) | (frequency != 0) | (presence != 0))
+    return jax.lax.cond(applies, lowered, lambda: logits)
 
 
 def sample(logits: Logits, rule: Rule, positions: Int[Array, " rows"]) -> Int[Array, " rows"]:

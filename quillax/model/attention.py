@@ -28,6 +28,6 @@ class Attention(Part):
         if cache is not None:
             k, v = cache = cache.written(k, v, mask.query_positions)
 
-        y = self.kernels.attention(q, k, v, mask, cached=cache is not None)
-        y = y.swapaxes(1, 2).reshape(x.shape)
-        return self.linear("output", y, {"width": config.width, "heads": config.width}, 0), cache
+        y = self.kernels.attention(q, k, v, mask, config.window, cached=cache is not None)
+        y = y.swapaxes(1, 2).reshape(*x.shape[:2], -1)
+        return self.linear("output", y, {"width": config.width, "heads": y.shape[2]}, 0), cache

@@ -1,6 +1,6 @@
 """The KV cache: a value that goes into the model and comes out again."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,9 @@ class LayerCache(NamedTuple):
     values: Float[Array, "batch kv_heads slots size"]
 
     def written(self, keys: Array, values: Array, positions: Array) -> "LayerCache":
-        write = jax.vmap(_write, in_axes=(1, 1, None), out_axes=1)
-        return LayerCache(write(self.keys, keys, positions), write(self.values, values, positions))
+        return LayerCache(
+            _write(self.keys, keys, positions), _write(self.values, values, positions)
+        )
 
 
 class Cache(NamedTuple):
@@ -38,11 +39,17 @@ class Cache(NamedTuple):
         )
         return cls(layers, jnp.full((batch, slots), PADDING, jnp.int32))
 
+    @property
+    def slot_axes(self) -> Any:
+        """A tree like this one, of the axis on which each array has its slots."""
+        return jax.tree.map(lambda x: min(2, x.ndim - 1), self)
+
     def positions_with(self, positions: Int[Array, "batch sequence"]) -> Array:
-        return _write(self.positions, positions, positions)
+        return _write(self.positions[:, None], positions[:, None], positions)[:, 0]
 
 
 def _write(slots: Array, new: Array, positions: Array) -> Array:
-    rows = jnp.arange(len(slots))[:, None]
-    places = slots.at[rows, positions]
+    # Unless every leading axis is indexed, the compiler transposes the whole cache and back.
+    rows, heads = jnp.ogrid[: slots.shape[0], : slots.shape[1]]
+    places = slots.at[rows[..., None], heads[..., None], positions[:, None]]
     return places.set(new.astype(slots.dtype), mode="drop", wrap_negative_indices=False)

@@ -49,10 +49,16 @@ class Part(nn.Module):
 
     def linear(self, name: str, x: Array, shape: dict[str, int], gain: float = INIT_GAIN) -> Array:
         """x W^T + b, where `shape` is W's: outputs, then inputs."""
-        outputs, (_, inputs) = shape.items()
-        y = self.kernels.linear(x, self.weight(name, shape, std=gain * inputs**-0.5))
+        config, (outputs, inputs) = self.config, shape.items()
+        std = inputs[1] ** -0.5
+        y = self.kernels.linear(x, self.weight(name, shape, std=gain * std))
+        if config.lora_rank:  # LoRA (Hu et al. 2021): W + (alpha / rank) B A.
+            rank = "rank", config.lora_rank
+            a = self.weight(f"{name}_lora_a", dict([rank, inputs]), std=INIT_GAIN * std)
+            b = self.weight(f"{name}_lora_b", dict([outputs, rank]))
+            y += self.kernels.linear(self.kernels.linear(x, a) * config.lora_alpha / rank[1], b)
         y = checkpoint_name(y, PRODUCT)
-        return y + self.weight(f"{name}_bias", dict([outputs])) if self.config.bias else y
+        return y + self.weight(f"{name}_bias", dict([outputs])) if config.has_bias(name) else y
 
     def norm(self, name: str, x: Array) -> Array:
         """RMSNorm or LayerNorm over the last axis, in float32."""

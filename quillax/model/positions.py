@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from quillax.config import ModelConfig
 from quillax.model.layers import Part, Stream
 
 Heads = Float[Array, "batch heads sequence size"]
@@ -39,8 +40,7 @@ class Rotary(Positions):
     """RoPE (Su et al. 2021): channels i and i + size/2 turn by position / base^(2i / size)."""
 
     def rotation(self, positions: Int[Array, "#batch sequence"]) -> Rotate:
-        size = self.config.head_size
-        frequencies = (self.config.rope_base ** -(np.arange(0, size, 2) / size)).astype(np.float32)
+        frequencies = (wave_frequencies(self.config) * slowing(self.config)).astype(np.float32)
         angles = positions[:, None, :, None].astype(jnp.float32) * frequencies
         # Without the barrier, XLA works these out again for every head of every row.
         cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
@@ -50,6 +50,18 @@ class Rotary(Positions):
             return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
         return rotate
+
+
+def wave_frequencies(config: ModelConfig) -> np.ndarray:
+    return config.rope_base ** -(np.arange(0, config.head_size, 2) / config.head_size)
+
+
+def slowing(config: ModelConfig) -> np.ndarray:
+    """What multiplies each frequency. Between the bands it is linear in the frequency."""
+    frequencies, slowest = wave_frequencies(config), 1 / config.rope_factor
+    if not config.rope_bands:
+        return np.full_like(frequencies, slowest)
+    return np.interp(frequencies, 2 * np.pi / np.array(config.rope_bands[::-1]), [slowest, 1])
 
 
 SCHEMES: dict[str, type[Positions]] = {"rope": Rotary, "learned": Learned, "none": Positions}

@@ -58,21 +58,21 @@ class Transformer(Part):
     ) -> tuple[Stream, Cache | None]:
         """Final hidden states, and the cache with these tokens in it."""
         config = self.config
-        ids, positions, segments = tokens
+        ids, positions, segments, trunks = tokens
         if positions is None:
             positions = jnp.arange(ids.shape[1])[None]
         if cache is None:
-            mask = Mask(positions, positions, segments, segments)
+            mask = Mask(positions, positions, segments, segments, trunks)
         else:
             positions = jnp.broadcast_to(positions, ids.shape)
             mask = Mask(positions, cache.positions_with(positions))
 
         table = {"vocabulary": self.padded_vocab_size, "width": config.width}
-        if config.tie_embeddings:
-            x = self.kernels.lookup(self.weight("embedding", table, std=0.02), ids)
-        else:
-            x = self.kernels.lookup(self.weight("embedding", table, std=1.0), ids)
+        std = 1.0 if config.normalises_embeddings else 0.02
+        x = self.kernels.lookup(self.weight("embedding", table, std=std), ids).astype(jnp.float32)
+        if config.normalises_embeddings:
             x = unit_rms(x, config.norm_epsilon)
+        if not config.tie_embeddings:
             self.weight("head", table)
         scheme = SCHEMES[config.positions](config, name="positions")
         x = self.dropout(scheme.add(x, positions), dropout_keys, site=config.layers)
@@ -103,7 +103,7 @@ class Transformer(Part):
 
     @nn.nowrap
     def _head(self, params: Params) -> Array:
-        return nn.unbox(params["embedding" if self.config.tie_embeddings else "head"])
+        return nn.unbox(params["head" if "head" in params else "embedding"])
 
     def _blocks(
         self, x: Stream, mask: Mask, rotate: Rotate, cache: Cache | None, dropout_keys: Array | None

@@ -7,17 +7,24 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from quillax import sharding
 from quillax.batch import Tokens
 from quillax.model.kernels import Kernels
-from quillax.model.transformer import Params, Transformer, unstacked
+from quillax.model.transformer import Params, Transformer
 from quillax.sharding import AnyMesh
 
 
 class Weight(NamedTuple):
     shape: tuple[int, ...]
     axes: tuple[str, ...]
+    name: str
+    """Its keys in the tree, as in blocks.mlp.up."""
+
+    @property
+    def is_adapter(self) -> bool:
+        return "rank" in self.axes
 
     @property
     def is_matrix(self) -> bool:
@@ -45,16 +52,32 @@ def _map_boxes(function: Any, boxes: Params) -> Params:
 
 
 def map_weights(function: Any, model: Transformer, *trees: Params) -> Params:
-    """A tree like the parameters, of `function(Weight, *leaves of trees)`."""
-    return jax.tree.map(
-        function, _layout(_plain(model)), *trees, is_leaf=lambda node: isinstance(node, Weight)
-    )
+    """A tree of `function(Weight, *leaves of trees)`, like the first tree or else the parameters.
+
+    Where the function returns None, the result has no entry.
+    """
+
+    def walk(layout: Any, *nodes: Any) -> Any:
+        if isinstance(layout, Weight):
+            return function(layout, *nodes)
+        keys = nodes[0] if nodes else layout
+        mapped = {key: walk(layout[key], *(node[key] for node in nodes)) for key in keys}
+        return {key: value for key, value in mapped.items() if value is not None} or None
+
+    return walk(_layout(_plain(model)), *trees) or {}
+
+
+def overlaid(params: Params, some: Params) -> Params:
+    """`params`, with the leaves that `some` has taken from it."""
+    return unflatten_dict(flatten_dict(params) | flatten_dict(some))
 
 
 @functools.cache
 def _layout(plain: Transformer) -> Params:
     boxes = _initializer(plain).eval_shape(jax.eval_shape(lambda: jax.random.key(0)))
-    return _map_boxes(lambda box: Weight(box.value.shape, box.names), boxes)
+    flat = flatten_dict(boxes, sep=".")
+    layout = {name: Weight(box.value.shape, box.names, name) for name, box in flat.items()}
+    return unflatten_dict(layout, sep=".")
 
 
 def abstract_params(model: Transformer, mesh: AnyMesh) -> Params:
@@ -77,24 +100,18 @@ def parameter_count(model: Transformer) -> int:
     return sum(jax.tree.leaves(map_weights(count, model)))
 
 
-def flops_per_token(model: Transformer) -> int:
+def flops_per_token(model: Transformer, length: int | None = None) -> int:
     """Forward and backward: 6 x parameters in products, plus causal attention."""
     config = model.config
     sizes = map_weights(lambda weight: weight.is_matrix * math.prod(weight.shape), model)
     multiplied = sum(jax.tree.leaves(sizes["blocks"])) + model.vocab_size * config.width
-    return 6 * (multiplied + config.layers * config.width * config.context)
+    return 6 * (multiplied + config.layers * config.width * (length or config.context))
 
 
-def for_inference(model: Transformer, params: Params) -> Params:
-    """Parameters split into layers, with matrices already rounded to the products' type."""
-
-    def rounded(weight: Weight, value: jax.Array) -> jax.Array:
-        return value.astype(model.kernels.precision) if weight.is_matrix else value
-
-    def convert(params: Params) -> Params:
-        cast = map_weights(rounded, model, params)
-        # Look-up tables stay in float32, as in training.
-        head = {"head": cast["head"]} if "head" in cast else {}
-        return params | head | {"blocks": unstacked(cast["blocks"])}
-
-    return jax.jit(convert)(params)
+def merged(model: Transformer, params: Params) -> Params:
+    """The parameters of a model without adapters that computes the same."""
+    flat, config = flatten_dict(params, sep="."), model.config
+    for name in [name for name in flat if f"{name}_lora_a" in flat]:
+        a, b = flat.pop(f"{name}_lora_a"), flat.pop(f"{name}_lora_b")
+        flat[name] += config.lora_alpha / config.lora_rank * jnp.matmul(b, a, precision="highest")
+    return unflatten_dict(flat, sep=".")

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from quillax.errors import InputError, suggest
-from quillax.files import PathLike, as_path, reading, shown
-from quillax.text import decode
+from quillax.files import PathLike, shown
+from quillax.text import read_text
 
 DEFAULT_PRESET = "tiny"
 MAX_FILE_CHARACTERS = 2**22
@@ -26,12 +26,7 @@ def read_preset(name: str) -> list[dict[str, Any]]:
 
 
 def read_settings_file(path: PathLike) -> dict[str, Any]:
-    name, text = shown(path), ""
-    with reading(path), as_path(path).open("rb") as file:
-        for chunk in decode(file, name):
-            text += chunk
-            if len(text) > MAX_FILE_CHARACTERS:
-                raise InputError(f"{name} is longer than {MAX_FILE_CHARACTERS:,} characters.")
+    name, text = shown(path), read_text(path, MAX_FILE_CHARACTERS)
     try:
         return tomllib.loads(text)
     except ValueError as error:

@@ -12,7 +12,8 @@ import msgspec
 
 from quillax.config import Config
 from quillax.data.position import Position
-from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer, load_tokenizer
+from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer
+from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError, QuillaxError
 from quillax.files import (
     RUN_MARKER,

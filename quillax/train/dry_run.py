@@ -9,6 +9,8 @@ from quillax import sharding
 from quillax.config import Config, Remat
 from quillax.console import log
 from quillax.data.corpus import source_sizes, vocabulary_size
+from quillax.errors import InputError
+from quillax.interop.export import architecture
 from quillax.model import Kernels, Transformer, flops_per_token, parameter_count
 from quillax.model.kernels.hardware import Device
 from quillax.train.plan import Plan, count_steps
@@ -28,15 +30,19 @@ class Estimate:
     remat: Remat
     bytes_per_device: int
     fits: bool
+    export: dict[str, str]
+    """For each format, the architecture that it would be, or why it cannot be exported."""
 
 
 def estimate(config: Config, device_name: str | None = None) -> Estimate:
     """For the settings' mesh, whether or not it is at hand, on this or a named kind of device."""
+    if config.train.embeddings_from and not config.data.tokenizer:
+        config = config.updated({"data": {"tokenizer": config.train.embeddings_from}})
     device = Device.named(device_name) if device_name else Device.at_hand()
     asked = config.mesh
     split = asked.fsdp * asked.context * asked.tensor
     devices = split * (asked.data or max(1, jax.device_count() // split))
-    shape = sharding.mesh_shape(asked, config.model, devices)
+    shape = sharding.mesh_shape(config, devices)
     mesh = AbstractMesh(shape, sharding.MESH_AXES, (AxisType.Auto,) * len(shape))
     kernels = Kernels.tuned(config.model, mesh, device, config.train.precision)
     model = Transformer.sized(config.model, vocabulary_size(config.data), kernels)
@@ -44,13 +50,13 @@ def estimate(config: Config, device_name: str | None = None) -> Estimate:
 
     sizes = source_sizes(config.data) if config.data.paths else []
     steps = count_steps(config, model, [size.tokens for size in sizes])
-    tokens = steps * config.train.batch_size * config.model.context
+    tokens = steps * config.train.batch_size * config.row_length
     if not all(size.is_exact for size in sizes):
         log.info("Text that is not prepared was judged by its file sizes, so epochs are estimates.")
     shares = zip(sizes, config.data.shares, strict=False)
     return Estimate(
         parameters=parameter_count(model),
-        flops=float(tokens * flops_per_token(model)),
+        flops=float(tokens * flops_per_token(model, config.row_length)),
         steps=steps,
         tokens=tokens,
         epochs={size.name: tokens * share / max(1, size.tokens) for size, share in shares} or None,
@@ -60,4 +66,12 @@ def estimate(config: Config, device_name: str | None = None) -> Estimate:
         remat=plan.model.remat,
         bytes_per_device=plan.bytes_per_device,
         fits=plan.bytes_per_device <= device.memory,
+        export={format: _exported_as(format, config) for format in ("hf", "gguf")},
     )
+
+
+def _exported_as(format: str, config: Config) -> str:
+    try:
+        return architecture(format, config.model)
+    except InputError as refusal:
+        return f"cannot be exported. {refusal}"

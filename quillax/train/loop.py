@@ -21,12 +21,10 @@ from quillax.train.metrics import MetricsLog, Row
 from quillax.train.monitor import Dispatched, Monitor
 from quillax.train.plan import Plan
 from quillax.train.signals import StopRequest, in_background
+from quillax.train.start import first_state
 from quillax.train.step import (
     StepInputs,
     TrainState,
-    initial_state,
-    key_data,
-    state_from,
     train_step,
 )
 
@@ -54,6 +52,8 @@ class Loop:
             metrics = cleanup.enter_context(MetricsLog(self.run, self.folder, step))
             self.monitor = Monitor(self.run, self.plan, metrics)
             cleanup.callback(self.checkpoints.wait)
+            if step == 0 and self.run.history.origin:
+                self.validate(self.state.params, step, self.stop.check)  # What to improve on.
             if step < last_step:
                 try:
                     step, row = last_step, self._steps(program, step, last_step)
@@ -140,24 +140,10 @@ class Loop:
         return lowered.compile()
 
     def _restore_or_start(self) -> tuple[int, TrainState]:
-        like, origin = self.plan.state._asdict(), self.run.history.origin
-        if restored := self.checkpoints.restore(like):
+        if restored := self.checkpoints.restore(self.plan.state._asdict()):
             log.info(f"Resuming from step {restored[0]}.")
             return restored[0], TrainState(**restored[1])
-        model, optimizer = self.plan.model, self.config.optimizer
-        jit = functools.partial(model.kernels.jit, out_shardings=self.plan.shardings)
-        if origin is None:
-            start = functools.partial(initial_state, model, optimizer)
-            return 0, jit(start)(key_data(self.config.train.seed))
-        parent = RunFolder(origin.run)
-        wanted = like if origin.is_branch else {"params": like["params"]}
-        restored = Checkpoints(parent).restore(wanted, parent.require_step(origin.step))
-        assert restored is not None
-        log.info(f"Starting from step {origin.step} of {origin.run}.")
-        if origin.is_branch:
-            return origin.step, TrainState(**restored[1])
-        start = functools.partial(state_from, model, optimizer)
-        return 0, jit(start, donate_argnums=0)(restored[1]["params"])
+        return first_state(self.run, self.plan)
 
     def _result(self, step: int, row: Row) -> TrainResult:
         model, finished = self.plan.model, step == self.run.steps
@@ -169,7 +155,7 @@ class Loop:
             val_bits_per_byte=row.get("val_bits_per_byte"),
             tokens_per_second=self.monitor.tokens_per_second,
             sample=assess.sample(model, self.run.tokenizer, self.state.params)
-            if finished
+            if finished and not self.feeder.batches.is_packed
             else None,
         )
         self.checkpoints.wait()

@@ -14,6 +14,7 @@ from quillax.config import Config, Remat
 from quillax.model import Transformer
 from quillax.model.kernels import attention
 from quillax.model.transformer import MAX_UNROLLED_LAYERS
+from quillax.train.optimizer import trainable
 from quillax.train.step import TrainState
 
 FLOAT = 4
@@ -24,15 +25,18 @@ class MemoryModel:
         shape, kernels, mesh = config.model, model.kernels, model.kernels.mesh
         assert mesh is not None
         tensor, context = sharding.shards(mesh, "heads"), sharding.shards(mesh, "sequence")
-        self.layers, self.tokens_per_row = shape.layers, shape.context // context
-        self.state, self.gradients = _bytes_on_device(state), _bytes_on_device(state.params)
+        self.layers, self.tokens_per_row = shape.layers, config.row_length // context
+        moving = trainable(model, config.optimizer, state.params)
+        self.state, self.gradients = _bytes_on_device(state), _bytes_on_device(moving)
 
         # Bytes for each token in one layer.
         product = 2 if kernels.precision == "bfloat16" and kernels.platform != "cpu" else FLOAT
         width, hidden = shape.width / tensor, shape.hidden_width / tensor
         keys = shape.key_heads * shape.head_size / tensor
-        blocks = 1 if context > 1 else -(-shape.context // attention.block_size(shape.context))
-        scores = FLOAT * shape.heads / tensor * shape.context * (blocks + 1) / (2 * blocks)
+        blocks = (
+            1 if context > 1 else -(-config.row_length // attention.block_size(config.row_length))
+        )
+        scores = FLOAT * shape.heads / tensor * config.row_length * (blocks + 1) / (2 * blocks)
         scores *= not kernels.uses_cudnn(shape.head_size)
         dense = 15 * FLOAT * width + 5 * product * hidden
         fused = 0.75 if shape.layers <= MAX_UNROLLED_LAYERS else 1

@@ -10,7 +10,7 @@ import msgspec
 
 from quillax import cluster
 from quillax.config import TrainConfig
-from quillax.errors import InputError
+from quillax.errors import missing_extra
 from quillax.files import atomic_writer, is_local, writing
 from quillax.saved.run_folder import Run, RunFolder
 
@@ -22,9 +22,7 @@ _TRACKER_MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
 def check_trackers(config: TrainConfig) -> None:
     for name, module in _TRACKER_MODULES.items():
         if getattr(config, name) and not importlib.util.find_spec(module):
-            raise InputError(
-                f"train.{name} needs an extra. In Quillax's checkout, run: pip install '.[{name}]'"
-            )
+            raise missing_extra(f"train.{name}", name)
 
 
 class MetricsLog(contextlib.ExitStack):

@@ -32,11 +32,13 @@ class Dispatched(NamedTuple):
 class Monitor:
     def __init__(self, run: Run, plan: Plan, metrics: MetricsLog) -> None:
         self.run, self.metrics, mesh = run, metrics, plan.model.kernels.mesh
-        self.step_tokens = run.config.train.batch_size * run.config.model.context
+        self.step_tokens = run.config.train.batch_size * run.config.row_length
         self.worst_sane_loss = 2 * math.log(plan.model.vocab_size)  # Twice an untrained model's.
         self.bad_steps = 0
         peak = plan.device.peak_flops
-        self._peak_speed = peak and mesh and peak * mesh.size / flops_per_token(plan.model)
+        self._peak_speed = (
+            peak and mesh and peak * mesh.size / flops_per_token(plan.model, plan.row_length)
+        )
         self._clock = time.perf_counter()
         self._steps, self._seconds, self._data_wait = 0, 0.0, 0.0
         self._at_last_row = 0, 0.0

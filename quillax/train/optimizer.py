@@ -6,7 +6,7 @@ import optax
 from jaxtyping import Array
 
 from quillax import sharding
-from quillax.config import OptimizerConfig
+from quillax.config import ModelConfig, OptimizerConfig
 from quillax.model import Params, Transformer
 from quillax.model.weights import Weight, map_weights
 from quillax.train.muon import orthogonalized_on_mesh
@@ -22,12 +22,22 @@ RELATIVE_RATES = {
 }
 
 
+def trainable(model: Transformer, config: OptimizerConfig, params: Params) -> Params:
+    """The parameters that training moves."""
+
+    def moves(weight: Weight) -> bool:
+        if model.config.lora_rank:
+            return weight.is_adapter
+        return not (config.freeze_embeddings and weight.name == "embedding")
+
+    return map_weights(lambda weight, value: value if moves(weight) else None, model, params)
+
+
 def make_optimizer(
     model: Transformer, config: OptimizerConfig, learning_rate: Scalar, weight_decay: Scalar
 ) -> optax.GradientTransformation:
-    """An optax optimizer for `model`."""
-    groups = map_weights(_group, model)
-    groups["head" if "head" in groups else "embedding"] = "head"
+    """An optax optimizer for the `trainable` parameters."""
+    groups = trainable(model, config, map_weights(lambda w: _group(w, model.config), model))
 
     def scaled(weight: Weight, group: str, direction: Array, value: Array) -> Array:
         if config.name == "muon" and group == "hidden":
@@ -51,13 +61,13 @@ def make_optimizer(
     )
 
 
-def _group(weight: Weight) -> str:
+def _group(weight: Weight, config: ModelConfig) -> str:
     if not weight.is_matrix:
         return "vector"
     if "layers" in weight.axes:
         return "hidden"
-    # Learned positions start small, as a tied embedding does, so they move at the head's pace.
-    return "embedding" if "vocabulary" in weight.axes else "head"
+    # Tables that no norm follows start small, so they move at the head's pace.
+    return "embedding" if weight.name == "embedding" and config.normalises_embeddings else "head"
 
 
 def _relative_rate(weight: Weight, group: str, config: OptimizerConfig, width: int) -> float:

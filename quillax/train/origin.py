@@ -1,59 +1,112 @@
-"""Starting from another run: from its weights, or as a branch that carries on from a step."""
+"""Starting from another model: from its weights, or as a branch that carries on from a step."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from quillax.config import Config
+from quillax import hub
+from quillax.config import Config, DataConfig
+from quillax.data.conversations import holds_chats
 from quillax.data.corpus import Corpus
 from quillax.data.position import Position
 from quillax.errors import InputError
 from quillax.files import PathLike
-from quillax.saved.run_folder import Origin, Run, RunFolder
+from quillax.interop.stored import ImportedModel, StoredModel, TrainedModel, open_model
+from quillax.presets import read_preset
+from quillax.saved.run_folder import Origin, RunFolder
 from quillax.train import resume
+
+FINETUNING_ROW = 1024
+# AdamW's rates for fine-tuning. A wider model takes a smaller one, unless only adapters move.
+RATE_TIMES_WIDTH, WIDTH_SCALED_RATE, LORA_RATE = 0.06, 5e-4, 5e-4
+
+_MAY_CHANGE = {"dropout", "lora_rank", "lora_alpha", "context", "window"}
+_ROPE = {"rope_base", "rope_factor", "rope_bands"}
 
 
 def inherited(parent: PathLike, run_dir: PathLike, *layers: Mapping[str, Any]) -> Config:
     """The parent's settings, with changes. Once the new run exists, the parent is not needed."""
-    config = (RunFolder(run_dir).existing_run() or RunFolder(parent).read()).config
+    earlier = RunFolder(run_dir).existing_run()
+    if not earlier and hub.is_foreign(parent):
+        return finetuning(parent, run_dir, *layers)  # It has no recipe to hand down.
+    config = (earlier or RunFolder(parent).read()).config
     if any("paths" in layer.get("data", ()) for layer in layers):
         layers = ({"data": {"weights": ()}}, *layers)
     # These name the parent's own folders.
     return config.updated({"train": {"tensorboard": None, "profile": None}}, *layers)
 
 
+def finetuning(parent: PathLike, run_dir: PathLike, *layers: Mapping[str, Any]) -> Config:
+    """The parent's shape and tokenizer, with the fine-tuning recipe, with changes."""
+    if RunFolder(run_dir).existing_run():
+        return inherited(parent, run_dir, *layers)
+    stored = open_model(parent)
+    start = Config(stored.config.model, DataConfig(tokenizer=stored.location))
+    layers = *read_preset("finetune"), *layers
+    asked = start.updated(*layers)
+
+    was_scaled = isinstance(stored, TrainedModel) and stored.config.optimizer.width_scaled
+    optimizer: dict[str, Any] = {"width_scaled": was_scaled and not asked.model.lora_rank}
+    if asked.optimizer.name == "adamw":
+        rate = WIDTH_SCALED_RATE if was_scaled else RATE_TIMES_WIDTH / asked.model.width
+        optimizer["learning_rate"] = LORA_RATE if asked.model.lora_rank else rate
+    is_text = not (asked.data.paths and holds_chats(asked.data.paths, asked.data))
+    length = min(asked.model.context, FINETUNING_ROW) if is_text else None
+    return start.updated({"optimizer": optimizer, "train": {"sequence_length": length}}, *layers)
+
+
 @dataclass(frozen=True)
 class Parent:
-    run: Run
+    stored: StoredModel
     origin: Origin
 
     @classmethod
     def at(cls, location: PathLike, step: int | None) -> "Parent":
-        folder = RunFolder(location)
-        run = folder.read()
-        return cls(run, Origin(str(folder.path), folder.require_step(step), step is not None))
+        stored = open_model(location)
+        if isinstance(stored, TrainedModel):
+            kept = stored.folder.require_step(step)
+            return cls(stored, Origin(stored.location, kept, step is not None))
+        if step is not None:
+            raise InputError(f"--from-step needs a Quillax run, and {location} is not one.")
+        assert isinstance(stored, ImportedModel)
+        _ = stored.tensors  # Damaged weights are refused before the run is written.
+        return cls(stored, Origin(stored.location, 0, is_branch=False))
 
     def checked(self, config: Config) -> Config:
         """`config`, if the parent's checkpoint fits it."""
-        fixed = {"model": set(config.to_dict()["model"]) - {"dropout"}}
-        if self.origin.is_branch:
-            fixed |= {"optimizer": {"name"}, "train": {"batch_size"}}
-            resume.check_same_past(config, self.run, self.origin.step)
-        elif config.model.positions != "learned":
-            fixed["model"] -= {"context", "rope_base"}
-        config, changes = resume.compared(config, self.run.config, fixed)
+        old, fixed = self.stored.config, {"model": set(config.to_dict()["model"]) - {"dropout"}}
+        if self.origin.is_branch and isinstance(self.stored, TrainedModel):
+            old = self.stored.run.config
+            fixed["optimizer"] = {"name", "freeze_embeddings"}
+            fixed["train"] = {"batch_size", "sequence_length"}
+            resume.check_same_past(config, self.stored.run, self.origin.step)
+        else:
+            fixed["model"] -= _MAY_CHANGE | _ROPE
+            if config.model.positions == "learned" and config.model.context > old.model.context:
+                fixed["model"].add("context")
+        config, changes = resume.compared(config, old, fixed)
         if changes:
             raise InputError(f"These cannot differ from {self.origin.run}: {changes}.")
         return config
 
     def position(self, config: Config, corpus: Corpus) -> Position:
         """Each source goes on where the parent left it, whatever the new weights."""
-        old, history = self.run.config, self.run.history
-        if not self.origin.is_branch:
+        if not (self.origin.is_branch and isinstance(self.stored, TrainedModel)):
             return Position()
+        old, history = self.stored.run.config, self.stored.run.history
         if (old.data.shares, history.source_fingerprints) == (
             config.data.shares,
             corpus.fingerprints,
         ):
             return history.position
         return history.position.after(self.origin.step, old, history.source_fingerprints)
+
+
+def embedding_donor(config: Config) -> StoredModel:
+    donor = open_model(str(config.train.embeddings_from))
+    if (width := donor.config.model.width) != config.model.width:
+        raise InputError(
+            f"The embeddings of {config.train.embeddings_from} have width {width}, but "
+            f"model.width is {config.model.width}. Give --model.width {width}."
+        )
+    return donor

@@ -22,13 +22,15 @@ DEVICES_PER_HOST, TOKENS_TO_COVER_FSDP = 8, 2**14
 
 def count_steps(config: Config, model: Transformer, source_tokens: list[int]) -> int:
     """The budget in steps, rounded up. Only epochs need the sources' sizes."""
-    budget, context = config.train, config.model.context
+    budget, context = config.train, config.row_length
     if budget.steps:
         return budget.steps
     if budget.tokens:
         return -(-budget.tokens // (budget.batch_size * context))
     if budget.flops:
-        return math.ceil(budget.flops / flops_per_token(model) / (budget.batch_size * context))
+        return math.ceil(
+            budget.flops / flops_per_token(model, context) / (budget.batch_size * context)
+        )
     if not source_tokens:
         raise InputError("A budget in epochs needs data. Give --data, or another budget.")
     # An epoch of a mixture has as many tokens as its sources have together.
@@ -47,6 +49,7 @@ class Plan:
     micro_batches: int
     micro_batch_size: int
     rows: int
+    row_length: int
     bytes_per_device: int
 
     @property
@@ -54,7 +57,7 @@ class Plan:
         """The shape and sharding of each of a batch's arrays."""
         assert self.model.kernels.mesh is not None
         placed = sharding.named(self.model.kernels.mesh, None, "batch", "sequence")
-        shape = self.micro_batches, self.rows, self.model.config.context
+        shape = self.micro_batches, self.rows, self.row_length
         return jax.ShapeDtypeStruct(shape, "int32", sharding=placed)
 
     @property
@@ -83,7 +86,8 @@ class Plan:
         enough = TOKENS_TO_COVER_FSDP * spans_hosts / memory.tokens_per_row
         remat, micro, count = max(fitting, key=lambda option: min(option[1], enough))
         needed = memory.bytes(remat, micro, count)
-        return cls(model.clone(remat=remat), device, state, count, micro, micro * copies, needed)
+        sizes = count, micro, micro * copies, config.row_length
+        return cls(model.clone(remat=remat), device, state, *sizes, needed)
 
 
 def _micro_batch_sizes(config: Config, copies: int, device: Device) -> list[int]:
@@ -94,7 +98,7 @@ def _micro_batch_sizes(config: Config, copies: int, device: Device) -> list[int]
             f"times the devices that split a batch ({copies})."
         )
     per_device = -(-size // copies)
-    largest = min(per_device, max(1, device.micro_batch_tokens // config.model.context))
+    largest = min(per_device, max(1, device.micro_batch_tokens // config.row_length))
     # A size that leaves the last micro-batch part empty may waste a sixteenth of the work.
     sizes = [n for n in range(largest, 0, -1) if -per_device % n <= per_device // 16]
     return [asked] if asked else sizes

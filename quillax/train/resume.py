@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping
 from quillax.config import BUDGETS, Config
 from quillax.data.corpus import Corpus
 from quillax.data.position import batch_number
+from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.saved.run_folder import Run
 
 _FIXED = {
     # The data's fingerprint stands in for its other settings.
     "data": {"weights", "validation", "isolate_documents"},
-    "train": {*BUDGETS, "batch_size", "seed", "precision"},
+    "train": {*BUDGETS, "batch_size", "sequence_length", "seed", "precision", "embeddings_from"},
     **{section: set(Config().to_dict()[section]) for section in ("model", "optimizer")},
 }
 
@@ -40,7 +41,7 @@ def compared(new: Config, old: Config, fixed: Mapping[str, Collection[str]]) -> 
 
 
 def check_same_data(corpus: Corpus, run: Run) -> None:
-    check_same_tokenizer(corpus, run)
+    check_same_tokenizer(corpus, run.tokenizer)
     if corpus.fingerprint != (before := run.history.data_fingerprint):
         raise InputError(
             f"This run was trained on other data: its fingerprint was {before}, "
@@ -48,9 +49,9 @@ def check_same_data(corpus: Corpus, run: Run) -> None:
         )
 
 
-def check_same_tokenizer(corpus: Corpus, run: Run) -> None:
-    if corpus.tokenizer.fingerprint != run.tokenizer.fingerprint:
-        raise InputError(f"The model's tokenizer is {run.tokenizer}, not {corpus.tokenizer}.")
+def check_same_tokenizer(corpus: Corpus, tokenizer: Tokenizer) -> None:
+    if corpus.tokenizer.fingerprint != tokenizer.fingerprint:
+        raise InputError(f"The model's tokenizer is {tokenizer}, not {corpus.tokenizer}.")
 
 
 def check_same_past(config: Config, run: Run, step: int) -> None:
@@ -72,6 +73,12 @@ def _is_path(key: str, value: object) -> bool:
 
 
 def _comparable(config: Config, key: str, value: object) -> object:
-    if key == "mlp_ratio":
-        return config.model.hidden_width
+    derived = {
+        "mlp_ratio": config.model.hidden_width,
+        "kv_heads": config.model.key_heads,
+        "head_dim": config.model.head_size,
+        "sequence_length": config.row_length,
+    }
+    if key in derived:
+        return derived[key]
     return "any path" if _is_path(key, value) else value

@@ -12,9 +12,9 @@ from quillax import sharding
 from quillax.batch import UNSCORED, Batch
 from quillax.config import Config, OptimizerConfig
 from quillax.model import Params, Transformer, initial_params
-from quillax.model.weights import abstract_params
+from quillax.model.weights import abstract_params, overlaid
 from quillax.sharding import AnyMesh
-from quillax.train.optimizer import make_optimizer
+from quillax.train.optimizer import make_optimizer, trainable
 from quillax.train.schedule import learning_rate
 
 
@@ -53,43 +53,50 @@ def train_step(
     model: Transformer, config: OptimizerConfig, state: TrainState, batch: Batch, inputs: StepInputs
 ) -> tuple[TrainState, StepMetrics]:
     """`batch` has shape [micro-batches, rows, sequence]."""
-    loss, gradients = loss_and_gradients(model, state.params, batch, inputs.key)
+    moving = trainable(model, config, state.params)
+    loss, gradients = loss_and_gradients(model, state.params, batch, inputs.key, moving)
     optimizer = make_optimizer(model, config, inputs.learning_rate, inputs.weight_decay)
-    updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
-    stepped = TrainState(optax.apply_updates(state.params, updates), optimizer_state, state.skipped)
+    updates, optimizer_state = optimizer.update(gradients, state.optimizer, moving)
+    stepped = TrainState(optax.apply_updates(moving, updates), optimizer_state, state.skipped)
 
     norm = optax.tree.norm(gradients)
-    unchanged = state._replace(skipped=state.skipped + 1)
-    state = optax.tree.where(jnp.isfinite(loss + norm), stepped, unchanged)
+    unchanged = TrainState(moving, state.optimizer, state.skipped + 1)
+    kept = optax.tree.where(jnp.isfinite(loss + norm), stepped, unchanged)
+    state = kept._replace(params=overlaid(state.params, kept.params))
     return state, StepMetrics(loss, norm, state.skipped)
 
 
 def loss_and_gradients(
-    model: Transformer, params: Params, batch: Batch, key: ArrayLike
+    model: Transformer, params: Params, batch: Batch, key: ArrayLike, moving: Params | None = None
 ) -> tuple[Array, Params]:
-    """The mean loss over every scored token of all the micro-batches, and its gradient."""
+    """The mean loss over every scored token of all the micro-batches, and its gradient.
+
+    The gradient is for `moving`, some of the parameters, or else for all.
+    """
+    moving = moving or params
     count, rows, _ = batch.targets.shape
     weight = jnp.maximum(1, jnp.sum(batch.targets != UNSCORED))
 
-    def share_of_loss(params: Params, micro_batch: Batch, examples: Array) -> Array:
+    def share_of_loss(moving: Params, micro_batch: Batch, examples: Array) -> Array:
         keys = None
         if model.config.dropout:
-            keys = jax.vmap(jax.random.fold_in, (None, 0))(_key(key), examples)
-        return model.loss(params, micro_batch, keys)[0] / weight
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(random_key(key), examples)
+        return model.loss(overlaid(params, moving), micro_batch, keys)[0] / weight
 
     def add(total: Any, each: tuple[Batch, Array]) -> tuple[Any, None]:
-        return optax.tree.add(total, jax.value_and_grad(share_of_loss)(params, *each)), None
+        return optax.tree.add(total, jax.value_and_grad(share_of_loss)(moving, *each)), None
 
-    zeros = jnp.zeros(()), optax.tree.zeros_like(params)
+    zeros = jnp.zeros(()), optax.tree.zeros_like(moving)
     return jax.lax.scan(add, zeros, (batch, jnp.arange(count * rows).reshape(count, rows)))[0]
 
 
 def initial_state(model: Transformer, config: OptimizerConfig, key: ArrayLike) -> TrainState:
-    return state_from(model, config, initial_params(model, _key(key)))
+    return state_from(model, config, initial_params(model, random_key(key)))
 
 
 def state_from(model: Transformer, config: OptimizerConfig, params: Params) -> TrainState:
-    return TrainState(params, make_optimizer(model, config, 0, 0).init(params), jnp.int32(0))
+    moving = trainable(model, config, params)
+    return TrainState(params, make_optimizer(model, config, 0, 0).init(moving), jnp.int32(0))
 
 
 def abstract_state(model: Transformer, config: OptimizerConfig, mesh: AnyMesh) -> TrainState:
@@ -107,5 +114,5 @@ def abstract_state(model: Transformer, config: OptimizerConfig, mesh: AnyMesh) -
     )
 
 
-def _key(data: ArrayLike) -> Array:
+def random_key(data: ArrayLike) -> Array:
     return jax.random.wrap_key_data(jnp.asarray(data), impl="threefry2x32")

@@ -11,10 +11,12 @@ from quillax import cluster, sharding
 from quillax.config import ClusterConfig, Config
 from quillax.console import log
 from quillax.data.batches import Batches
-from quillax.data.corpus import Corpus, open_corpus
+from quillax.data.chat_corpus import open_data
+from quillax.data.corpus import Corpus
 from quillax.data.position import Position
 from quillax.errors import InputError, QuillaxError, is_out_of_memory
 from quillax.files import PathLike
+from quillax.interop.stored import StoredModel
 from quillax.model import Kernels, Transformer, parameter_count
 from quillax.model.kernels import set_up
 from quillax.model.kernels.hardware import Device
@@ -24,7 +26,7 @@ from quillax.train.dry_run import Estimate, estimate
 from quillax.train.feeder import rows_on
 from quillax.train.loop import Loop
 from quillax.train.metrics import check_trackers
-from quillax.train.origin import Parent
+from quillax.train.origin import Parent, embedding_donor
 from quillax.train.plan import Plan, count_steps
 
 
@@ -87,14 +89,18 @@ class Trainer:
         parent = self._parent(earlier)
         config = resume.continued(self.config, earlier) if earlier else self.config
         config = parent.checked(config) if parent else config
-        mesh = sharding.make_mesh(
-            sharding.mesh_shape(config.mesh, config.model, jax.device_count())
-        )
+        mesh = sharding.make_mesh(sharding.mesh_shape(config, jax.device_count()))
         device = Device.at_hand()
         kernels = Kernels.tuned(config.model, mesh, device, config.train.precision)
-        config = config.resolved().updated({"train": {"precision": kernels.precision}})
 
-        corpus = _open(config, parent.run if parent else earlier)
+        source: Run | StoredModel | None = parent.stored if parent else earlier
+        if not source and config.train.embeddings_from:
+            source = embedding_donor(config)
+        corpus = _open(config, source)
+        length = corpus.packed_length or config.train.sequence_length
+        chosen = {"precision": kernels.precision, "sequence_length": length}
+        config = config.resolved().updated({"train": chosen})
+        sharding.mesh_shape(config, jax.device_count())  # The rows' length is only now known.
         model = Transformer.sized(config.model, corpus.tokenizer.vocab_size, kernels)
         if earlier:
             resume.check_same_data(corpus, earlier)
@@ -138,12 +144,13 @@ class Trainer:
         return None
 
 
-def _open(config: Config, source: Run | None) -> Corpus:
+def _open(config: Config, source: Run | StoredModel | None) -> Corpus:
     # A run's own copy of its tokenizer spares a download.
-    same = source and config.data.tokenizer in (None, source.config.data.tokenizer)
-    corpus = open_corpus(config.data, source.tokenizer if source and same else None)
+    names = source and (None, source.config.data.tokenizer, getattr(source, "location", None))
+    is_same = names and config.data.tokenizer in names
+    corpus = open_data(config, source.tokenizer if source and is_same else None)
     if source:
-        resume.check_same_tokenizer(corpus, source)
+        resume.check_same_tokenizer(corpus, source.tokenizer)
     return corpus
 
 

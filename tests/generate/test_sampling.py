@@ -3,7 +3,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quillax.generate.sampling import Rule, sample, truncated
+from quillax.generate.sampling import Penalties, Rule, penalised, sample, truncated
 
 
 def rule(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -55,3 +55,15 @@ def test_each_row_has_its_own_rule():
     mixed = rule(300, np.tile([0, 1e-30, 1], 100), np.tile([0, 0, 2], 100))
     tokens = jax.jit(sample)(logits, mixed, np.arange(300)).reshape(100, 3)
     assert [set(column.tolist()) for column in tokens.T] == [{1}, {1}, {1, 3}]
+
+
+def test_penalties_have_the_right_sign_and_touch_only_seen_tokens():
+    logits, history = np.array([[2.0, -2.0, 2.0, -2.0]]), np.array([[0, 1, 1, 1, 2, 3]])
+
+    def result(*amounts):
+        penalties = Penalties(*np.array([*amounts, 2])[:, None])
+        return penalised(logits, penalties, history, np.array([3]))[0].tolist()
+
+    assert result(2, 0, 0) == [1, -4, 2, -2]
+    assert result(1, 0, 0) == [2, -2, 2, -2]
+    assert result(1, 0.5, 0.25) == [2, -3.25, 2, -2]  # The prompt's two tokens do not count.

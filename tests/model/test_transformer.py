@@ -19,6 +19,8 @@ VARIANTS = {
         "positions": "none",
     },
     "gpt2": GPT2,
+    "windowed": {"window": 5, "head_dim": 6, "bias": "qkv", "embedding_norm": False},
+    "adapted": {"lora_rank": 3, "lora_alpha": 1},
     "scanned": {"layers": 13, "width": 16, "heads": 2},
 }
 IDS = np.random.default_rng(0).integers(0, 259, (2, 24))
@@ -66,7 +68,7 @@ def test_the_future_cannot_affect_the_past():
         assert (after[position:] != before[position:]).any(axis=1).all()
 
 
-@pytest.mark.parametrize("name", ["grouped", "gpt2"])
+@pytest.mark.parametrize("name", ["grouped", "gpt2", "windowed"])
 def test_cached_decoding_equals_a_full_pass(name):
     model = toy_model(**VARIANTS[name])
     params, run = random_params(model), compiled(model)

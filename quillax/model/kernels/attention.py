@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from quillax.model.kernels.matmul import Matmul
+from quillax.model.kernels.matmul import Matmul, untransposed
 
 Queries = Float[Array, "batch heads queries size"]
 Keys = Float[Array, "batch kv_heads keys size"]
@@ -22,16 +22,24 @@ class Mask(NamedTuple):
     key_positions: Int[Array, "#batch keys"]
     query_segments: Int[Array, "batch queries"] | None = None
     key_segments: Int[Array, "batch keys"] | None = None
+    query_trunks: Int[Array, "batch queries"] | None = None
 
-    def allowed(self) -> Bool[Array, "#batch queries keys"]:
-        keys = self.key_positions[:, None, :]
-        allowed = (keys <= self.query_positions[:, :, None]) & (keys >= 0)
+    def allowed(self, window: int | None = None) -> Bool[Array, "#batch queries keys"]:
+        queries, keys = self.query_positions[:, :, None], self.key_positions[:, None, :]
+        allowed = (keys <= queries) & (keys >= 0)
+        if window:
+            allowed &= keys > queries - window
         if self.query_segments is None or self.key_segments is None:
             return allowed
-        return allowed & (self.query_segments[:, :, None] == self.key_segments[:, None, :])
+        visible = self.query_segments[:, :, None] == self.key_segments[:, None, :]
+        if self.query_trunks is not None:
+            visible |= self.query_trunks[:, :, None] == self.key_segments[:, None, :]
+        return allowed & visible
 
 
-def reference(q: Queries, k: Keys, v: Keys, allowed: Array, matmul: Matmul) -> Queries:
+def reference(
+    q: Queries, k: Keys, v: Keys, allowed: Array, matmul: Matmul, *, cached: bool = False
+) -> Queries:
     """softmax(q k^T / sqrt(size)) v, over the allowed keys."""
     batch, heads, queries, size = q.shape
     kv_heads = k.shape[1]
@@ -39,7 +47,9 @@ def reference(q: Queries, k: Keys, v: Keys, allowed: Array, matmul: Matmul) -> Q
     grouped = (q * size**-0.5).reshape(batch, kv_heads, -1, size)
     allowed = jnp.tile(allowed, (1, heads // kv_heads, 1))[:, None]
     scores = jnp.where(allowed, matmul(grouped, k).astype(jnp.float32), -1e30)
-    return matmul(jax.nn.softmax(scores), v.mT).reshape(batch, heads, queries, size)
+    shares = jax.nn.softmax(scores)
+    mixed = untransposed(shares, v) if cached else matmul(shares, v.mT)
+    return mixed.reshape(batch, heads, queries, size)
 
 
 def block_size(length: int) -> int:

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from quillax import sharding
-from quillax.config import ModelConfig, Precision
-from quillax.model.kernels import attention, cross_entropy, hardware, matmul
+from quillax.config import InferencePrecision, ModelConfig
+from quillax.model.kernels import attention, cross_entropy, hardware, int8, matmul
 from quillax.model.kernels.attention import Keys, Mask, Queries
 from quillax.model.kernels.hardware import Device
 from quillax.sharding import AnyMesh
@@ -22,7 +22,7 @@ from quillax.sharding import AnyMesh
 class Kernels:
     """How a model computes. The default is float32 on any device, with no sharding."""
 
-    precision: Precision = "float32"
+    precision: InferencePrecision = "float32"
     platform: str = "cpu"
     has_cudnn: bool = False
     mesh: AnyMesh | None = None
@@ -30,13 +30,19 @@ class Kernels:
     """The model takes about as long to compile as to use."""
     once: bool = False
     """Its programs run once, so they are not worth optimising."""
+    emulates_bfloat16: bool = False
+    """The device has no such products, so they pay only where reading memory is the cost."""
 
     @classmethod
     def tuned(
-        cls, model: ModelConfig, mesh: AnyMesh, device: Device, precision: Precision | None = None
+        cls,
+        model: ModelConfig,
+        mesh: AnyMesh,
+        device: Device,
+        precision: InferencePrecision | None = None,
     ) -> "Kernels":
         """The fastest kernels for a model on a mesh of such devices."""
-        precision = precision or ("bfloat16" if device.has_bfloat16 else "float32")
+        precision = precision or device.precision
         # The options for tiny models are experimental, so they are kept to where they have run.
         tried = mesh.size == 1 and precision == "float32"
         is_tiny = tried and model.layers * model.width**2 <= 2**14
@@ -64,10 +70,20 @@ class Kernels:
         tuning = hardware.compiler_options(self.platform, tiny=self.tiny, once=self.once)
         return jax.jit(function, compiler_options=tuning, **options)
 
-    def matmul(self, a: Array, b: Array, *, float32_result: bool = False) -> Array:
+    @property
+    def cache_type(self) -> str:
+        return "float32" if self.precision == "float32" else "bfloat16"
+
+    def prepared(self, matrix: Array) -> Array | int8.Quantized:
+        """A weight that will not change again, as `matmul` takes it best."""
+        return int8.quantized(matrix) if self.precision == "int8" else matrix.astype(self.precision)
+
+    def matmul(self, a: Array, b: Array | int8.Quantized, *, float32_result: bool = False) -> Array:
         """`a @ b.T` over the last two axes."""
-        if self.precision == "float32":
-            return matmul.float32(a, b)
+        if isinstance(b, int8.Quantized):
+            return int8.product(a, b)
+        if self.precision == "float32" or self._widens(a):
+            return (matmul.float32_on_cpu if self.platform == "cpu" else matmul.float32)(a, b)
         if self.platform == "cpu":
             return matmul.bfloat16_on_cpu(a, b)
         return matmul.bfloat16(a, b, jnp.float32 if float32_result else jnp.bfloat16)
@@ -103,19 +119,23 @@ class Kernels:
         outputs = sharding.spec("batch", "sequence", "features")
         return sharding.per_device(rows, self.mesh, inputs, outputs)(table, ids)
 
-    def attention(self, q: Queries, k: Keys, v: Keys, mask: Mask, *, cached: bool) -> Queries:
+    def attention(
+        self, q: Queries, k: Keys, v: Keys, mask: Mask, window: int | None = None, *, cached: bool
+    ) -> Queries:
         """Attend to a cache's keys, or else to keys in the same order as the queries."""
         product = functools.partial(self.matmul, float32_result=True)
 
         def attend(q: Queries, k: Keys, v: Keys, mask: Mask) -> Queries:
             whole = not cached and q.shape[2] == k.shape[2]
             if not cached and self.uses_cudnn(q.shape[3]):
-                if whole and mask.query_segments is None:
+                if whole and mask.query_segments is None and not window:
                     return attention.cudnn(q, k, v, None)
                 if q.shape[2] % 2 == 0:  # cuDNN's backward pass with a mask needs it.
-                    return attention.cudnn(q, k, v, mask.allowed())
-            kernel = attention.blocked if whole else attention.reference
-            return kernel(q, k, v, mask.allowed(), product)
+                    return attention.cudnn(q, k, v, mask.allowed(window))
+            if whole:
+                return attention.blocked(q, k, v, mask.allowed(window), product)
+            v = v.astype(jnp.float32) if self._widens(q) else v
+            return attention.reference(q, k, v, mask.allowed(window), product, cached=cached)
 
         def placed(x: Array | None, axis: str | None) -> PartitionSpec | None:
             return None if x is None else sharding.spec("batch" if len(x) > 1 else None, axis)
@@ -123,7 +143,7 @@ class Kernels:
         # Queries stay split along the sequence, and each device gathers all keys and values.
         queries = sharding.spec("batch", "heads", "sequence")
         keys = sharding.spec("batch", "heads")
-        masks = Mask._make(map(placed, mask, ("sequence", None) * 2))
+        masks = Mask._make(map(placed, mask, ("sequence", None, "sequence", None, "sequence")))
         sharded = sharding.per_device(attend, self.mesh, (queries, keys, keys, masks), queries)
         return sharded(q, k, v, mask)
 
@@ -152,6 +172,9 @@ class Kernels:
         sharded = sharding.per_device(total, self.mesh, (rows, words, rows), shares)
         return sharded(hidden, head, targets).sum()
 
+    def _widens(self, rows: Array) -> bool:
+        return self.emulates_bfloat16 and rows.shape[-2] > matmul.FEW_ROWS
+
     def uses_cudnn(self, head_size: int) -> bool:
         fits = head_size % 8 == 0 and head_size <= 128
-        return self.has_cudnn and self.precision == "bfloat16" and fits
+        return self.has_cudnn and self.precision != "float32" and fits

@@ -66,16 +66,21 @@ def _loss_and_slope(
 ) -> tuple[Array, Array]:
     """The summed loss, and its derivative by the logits: softmax - one_hot."""
     axis = recipe.vocabulary_axis or ()
-    first = jax.lax.axis_index(axis) * len(head) if axis else 0
-    columns, targets = first + jnp.arange(len(head)), targets[:, None]
+    first = jax.lax.axis_index(axis) * _rows(head) if axis else 0
+    columns, targets = first + jnp.arange(_rows(head)), targets[:, None]
     logits = jnp.where(columns < recipe.vocab_size, recipe.matmul(hidden, head), -1e30)
     logits -= jax.lax.pmax(logits.max(axis=1, keepdims=True), axis)
     odds = jnp.exp(logits)
     total = jax.lax.psum(odds.sum(axis=1, keepdims=True), axis)
-    is_here = (targets >= first) & (targets < first + len(head))
+    is_here = (targets >= first) & (targets < first + _rows(head))
     losses = jnp.log(total) - jnp.take_along_axis(logits, targets - first, axis=1, mode="clip")
     slope = jnp.where(targets != UNSCORED, odds / total - (columns == targets), 0)
     return jnp.sum(losses, where=is_here), slope
+
+
+def _rows(head: Any) -> int:
+    """Of a plain or a quantized head."""
+    return len(jax.tree.leaves(head)[0])
 
 
 def _over_chunks(
@@ -86,7 +91,7 @@ def _over_chunks(
     targets: Targets,
     recipe: Recipe,
 ) -> Any:
-    chunks = min(len(hidden), -(-len(hidden) * len(head) // recipe.logits_per_chunk))
+    chunks = min(len(hidden), -(-len(hidden) * _rows(head) // recipe.logits_per_chunk))
     spare = -len(hidden) % chunks
     hidden = jnp.pad(hidden, ((0, spare), (0, 0))).reshape(chunks, -1, hidden.shape[1])
     targets = jnp.pad(targets, (0, spare), constant_values=UNSCORED).reshape(chunks, -1)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from quillax.config import Precision
 from quillax.errors import InputError, suggest
 from quillax.files import cache_folder
 
@@ -39,6 +40,10 @@ class Device:
     peak_flops: float | None = None
     has_bfloat16: bool = True
     has_cudnn: bool = False
+
+    @property
+    def precision(self) -> Precision:
+        return "bfloat16" if self.has_bfloat16 else "float32"
 
     @property
     def micro_batch_tokens(self) -> int:

@@ -8,6 +8,8 @@ from jaxtyping import Array, Float
 
 Matmul = Callable[[Array, Array], Array]
 
+FEW_ROWS = 32
+
 
 def _product(a: Array, b: Array, result: jax.typing.DTypeLike) -> Array:
     return jnp.einsum("...mk,...nk->...mn", a, b, preferred_element_type=result)
@@ -17,6 +19,24 @@ def float32(a: Float[Array, "*b m k"], b: Float[Array, "*b n k"]) -> Float[Array
     """The reference. Accelerators round the inputs unless asked for the highest precision."""
     a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     return jnp.einsum("...mk,...nk->...mn", a, b, precision="highest")
+
+
+def float32_on_cpu(a: Array, b: Array) -> Array:
+    """A CPU never rounds, and asking for the highest precision halves its speed on one row."""
+    a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+    if a.ndim > 2 or not len(a) <= FEW_ROWS < len(b):
+        return _product(a, b, jnp.float32)
+    # XLA repacks the right operand on every call, so the weights go on the left. A single column
+    # would take a slower kernel.
+    columns = jax.lax.optimization_barrier(jnp.tile(a.T, 2) if len(a) == 1 else a.T)
+    return jax.lax.optimization_barrier(b @ columns).T[: len(a)]
+
+
+def untransposed(a: Array, b: Array) -> Array:
+    """`a @ b` in `b`'s type. A cache is too large to transpose for every token."""
+    precision = "highest" if b.dtype == jnp.float32 else None
+    a = jax.lax.optimization_barrier(a.astype(b.dtype))
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def bfloat16(a: Array, b: Array, result: jax.typing.DTypeLike = jnp.bfloat16) -> Array:

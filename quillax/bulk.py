@@ -1,0 +1,63 @@
+"""Completing a whole file of prompts, in order."""
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from quillax.console import log, progress
+from quillax.errors import InputError
+from quillax.files import PathLike, writing
+from quillax.generate.options import Completion, Sampling
+from quillax.generate.prompt_files import can_be_read_twice, read_prompts, resumed_output
+
+if TYPE_CHECKING:
+    from quillax.language_model import LanguageModel
+
+
+def complete_file(
+    model: "LanguageModel", prompts: PathLike, sampling: Sampling, output: PathLike | None = None
+) -> Iterator[Completion]:
+    """Yield each new completion. With `output`, add it there too, and skip those it has."""
+
+    def encoded() -> Iterator[list[int]]:
+        for place, prompt in read_prompts(prompts):
+            try:
+                yield (
+                    model.prompt_ids(prompt) if isinstance(prompt, str) else model.chat_ids(prompt)
+                )
+            except InputError as error:
+                raise InputError(f"{place}: {error}") from None
+
+    if not can_be_read_twice(prompts):
+        if output is not None:
+            raise InputError("An output file can be resumed only if the input is a file too.")
+        yield from model.complete((ids, sampling) for ids in encoded())
+        return
+
+    # A first pass finds any bad line before the work starts.
+    total, digest = 0, hashlib.sha256()
+    for ids in encoded():
+        total += sampling.n
+        digest.update(msgspec.json.encode(ids))
+
+    with contextlib.ExitStack() as stack:
+        file, done = None, 0
+        if output is not None:
+            identity = f"{model.identity} {sampling} {digest.hexdigest()}"
+            file, done = stack.enter_context(resumed_output(output, identity))
+        if done:
+            log.info(f"{done:,} of {total:,} completions are already in {output}.")
+        report = stack.enter_context(progress("generating", total))
+        whole, part = divmod(done, sampling.n)
+        requests = ((ids, sampling) for ids in itertools.islice(encoded(), whole, None))
+        for completion in itertools.islice(model.complete(requests), part, None):
+            if file:
+                with writing(str(output), "Run the same command again to carry on."):
+                    file.write(msgspec.json.encode(completion) + b"\n")
+                    file.flush()
+            report(done := done + 1, f"{done:,}/{total:,}")
+            yield completion

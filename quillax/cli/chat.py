@@ -1,0 +1,89 @@
+"""Talk to a model. Each line is a message; /clear starts again, and Ctrl-D or /exit ends."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import quillax
+from quillax.cli.flags import (
+    Flags,
+    add_action,
+    add_model,
+    add_settings,
+    given,
+    opened,
+    print_json,
+    text,
+)
+from quillax.console import log
+from quillax.errors import InputError
+from quillax.generate.options import Sampling
+from quillax.settings import settings_of
+
+_NOT_FOR_CHAT = {"n", "beams", "length_penalty", "logprobs"}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--system", metavar="TEXT", type=text, help="A system message.")
+    add_action(parser, _chat)
+    add_settings(parser, Sampling, {each.name for each in settings_of(Sampling)} - _NOT_FOR_CHAT)
+
+
+def _chat(flags: Flags) -> None:
+    options = given(flags, Sampling)
+    sampling, model = Sampling(**options), opened(flags)
+    opening = [] if flags.system is None else [{"role": "system", "content": flags.system}]
+    model.chat_ids([*opening, {"role": "user", "content": "?"}], limited=False)  # Has a template.
+    room = model.context - min(sampling.max_tokens, model.context // 4)
+    turns: list[dict[str, str]] = []
+    for line in _lines():
+        if line == "/clear":
+            turns = []
+            continue
+        asked = [*turns, {"role": "user", "content": line}]
+        while len(asked) > 1 and len(model.chat_ids(opening + asked, limited=False)) > room:
+            asked = asked[2:]
+            log.info("The context is full, so the oldest turn is forgotten.")
+        try:
+            reply = _reply(model, opening + asked, options, flags)
+        except InputError as error:
+            if not sys.stdin.isatty():
+                raise
+            log.warning(error)
+        else:
+            turns = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _reply(
+    model: "quillax.LanguageModel",
+    messages: list[dict[str, str]],
+    options: dict[str, object],
+    flags: Flags,
+) -> str:
+    if flags.json:
+        print_json(completion := model.chat(messages, **options)[0])
+        return completion.text
+    pieces = []
+    # On a terminal, Ctrl-C cuts the reply short and the chat goes on.
+    with contextlib.suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
+        for piece in model.stream(messages, **options):
+            pieces.append(piece)
+            print(piece, end="", flush=True)
+    print(flush=True)
+    return "".join(pieces)
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        raw = sys.stdin.buffer.readline()
+        try:
+            line = raw.decode("utf-8-sig").strip()
+        except UnicodeDecodeError:
+            raise InputError("A message is not valid UTF-8.") from None
+        if not raw or line == "/exit":
+            return
+        if line:
+            yield line

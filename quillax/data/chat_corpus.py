@@ -1,0 +1,146 @@
+"""From files of conversations to packed rows, for training and for scoring."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from quillax.config import Config, DataConfig
+from quillax.console import log
+from quillax.data import holdout
+from quillax.data.chat_template import with_template
+from quillax.data.conversations import examples, holds_chats, read_conversations
+from quillax.data.corpus import Corpus, Source, open_corpus, open_tokens, source_name
+from quillax.data.packing import PackedRows, flagged
+from quillax.data.preparation import text_files
+from quillax.data.sources import SourceFile, apart_from
+from quillax.data.stream import Stream
+from quillax.data.tokenizer import Tokenizer
+from quillax.data.vocabularies import load_tokenizer
+from quillax.errors import InputError
+
+SHORTEST_ROW, LONGEST_DEFAULT_ROW = 128, 4096
+
+Chat = list[np.ndarray]
+"""A conversation's `flagged` examples."""
+
+
+def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
+    """A run's data, whether it is chats or text."""
+    data = config.data
+    if not holds_chats(data.paths, data):
+        return open_corpus(data, tokenizer)
+    frozen = config.model.lora_rank or config.optimizer.freeze_embeddings
+    tokenizer = tokenizer or load_tokenizer(data.tokenizer or "bytes")
+    asked = config.train.sequence_length
+    reader = ChatReader(
+        with_template(tokenizer, trains_embeddings=not frozen),
+        data,
+        asked or min(config.model.context, LONGEST_DEFAULT_ROW),
+    )
+
+    given = text_files([data.validation]) if isinstance(data.validation, str) else []
+    training, held_out = [], []
+    groups = [(path,) for path in data.paths] if data.weights else [data.paths]
+    for paths, weight in zip(groups, data.shares, strict=True):
+        name = source_name(paths)
+        chats = reader.read(name, apart_from(text_files(paths), given))
+        kept, held = (
+            (chats, []) if isinstance(data.validation, str) else _split(chats, data.validation)
+        )
+        if not kept or (not held and data.validation and not given):
+            raise InputError(
+                f"{name} has too few different conversations to hold some out. "
+                "Add more, or set --data.validation 0."
+            )
+        training.append((name, weight, kept))
+        held_out += [(name, weight, held)] if held else []
+    if given:
+        name = source_name([str(data.validation)])
+        held_out.append((name, 1.0, reader.read(name, given)))
+
+    length = asked or reader.row_length
+    sources, validation = (
+        [Source(name, weight, pack(chats, length)) for name, weight, chats in each]
+        for each in (training, held_out)
+    )
+    marks = [_digest([source.tokens.rows]) for source in sources + validation]  # type: ignore[union-attr]
+    return Corpus(
+        reader.tokenizer, sources, validation, " ".join(marks), marks[: len(sources)], length
+    )
+
+
+def open_for_scoring(
+    config: DataConfig, tokenizer: Tokenizer, context: int
+) -> tuple[Stream | PackedRows, int]:
+    """Everything at `config.paths`, and the shortest round row that loses nothing of `context`."""
+    if not holds_chats(config.paths, config):
+        tokens = open_tokens(config.paths, config, tokenizer)
+        return tokens, _round_length(len(tokens), context)
+    reader = ChatReader(with_template(tokenizer), config, context)
+    chats = reader.read(source_name(config.paths), text_files(config.paths))
+    return pack(chats, reader.row_length), reader.row_length
+
+
+def _round_length(inputs: int, limit: int) -> int:
+    return min(limit, max(SHORTEST_ROW, 1 << (inputs - 1).bit_length()))
+
+
+class ChatReader:
+    """Tokenizes conversations, and cuts them to `limit` inputs."""
+
+    def __init__(self, tokenizer: Tokenizer, config: DataConfig, limit: int) -> None:
+        self.tokenizer, self.config, self.limit, self._longest = tokenizer, config, limit, 0
+
+    @property
+    def row_length(self) -> int:
+        """A round length that holds everything read so far."""
+        return _round_length(self._longest - 1, self.limit)
+
+    def read(self, name: str, files: Sequence[SourceFile]) -> list[Chat]:
+        chats, counts = [], Counter[str]()
+        for place, messages in (c for file in files for c in read_conversations(file, self.config)):
+            try:
+                whole = list(examples(self.tokenizer, messages, self.limit + 1))
+            except InputError as error:
+                raise InputError(f"{place}: {error}") from None
+            cut = [(ids[: self.limit + 1], scored[: self.limit + 1]) for ids, scored in whole]
+            if chat := [flagged(ids, scored) for ids, scored in cut if any(scored)]:
+                chats.append(chat)
+                counts["targets"] += sum(sum(scored) for _, scored in cut)
+                counts["cut"] += cut != whole
+                self._longest = max(self._longest, *map(len, chat))
+            counts["silent" if not whole else "long"] += not chat
+            for ids, _ in whole:
+                if ids[-1] not in self.tokenizer.stop_ids:  # What ends a turn ends a reply.
+                    self.tokenizer = self.tokenizer.also_stopping_at(ids[-1])
+        losses = (
+            f"{counts['cut']:,} cut to {self.limit:,} tokens, {counts['long']:,} dropped as too "
+            f"long to reach a reply, {counts['silent']:,} dropped with no assistant turn"
+        )
+        if not chats:
+            raise InputError(f"{name} has no assistant token to learn from: {losses}.")
+        log.info(f"{name}: {len(chats):,} chats, {counts['targets']:,} scored tokens; {losses}")
+        return chats
+
+
+def pack(chats: list[Chat], length: int) -> PackedRows:
+    """In the order of their hashes, so that a sorted file gives mixed rows."""
+    return PackedRows([each for chat in sorted(chats, key=_digest) for each in chat], length)
+
+
+def _split(chats: list[Chat], fraction: float | None) -> tuple[list[Chat], list[Chat]]:
+    """Those with the lowest hashes are held out, so copies stay together."""
+    marks = list(map(_digest, chats))
+    distinct, tokens = sorted(set(marks)), sum(len(each) for chat in chats for each in chat)
+    share = holdout.default_fraction(tokens) if fraction is None else fraction
+    held = set(distinct[: max(round(share * len(distinct)), bool(fraction))])
+    sides: tuple[list[Chat], list[Chat]] = [], []
+    for chat, mark in zip(chats, marks, strict=True):
+        sides[mark in held].append(chat)
+    return sides
+
+
+def _digest(arrays: list[np.ndarray]) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]

@@ -1,0 +1,80 @@
+"""Accuracy on multiple-choice and last-word tasks, by lm-eval's definitions."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+
+import msgspec
+import numpy as np
+
+from quillax.data.tokenizer import Tokenizer
+from quillax.errors import InputError
+from quillax.evaluate.options import TaskOptions
+from quillax.evaluate.task_files import Question
+
+
+class TaskScore(msgspec.Struct, omit_defaults=True):
+    """A standard error is None for a single question."""
+
+    count: int
+    accuracy: float
+    stderr: float | None
+    accuracy_norm: float | None = None
+    """With each choice's log-probability divided by its length in characters."""
+    stderr_norm: float | None = None
+    perplexity: float | None = None
+    """Of whole last words."""
+    perplexity_stderr: float | None = None
+
+
+def encoded_pair(tokenizer: Tokenizer, prompt: str, ending: str) -> tuple[list[int], list[int]]:
+    """The ending gets the prompt's trailing blanks, and the tokens that it has after the prompt."""
+    beginning = tokenizer.encode(prompt.rstrip())
+    start = [*tokenizer.usage.start_ids, *beginning] or [tokenizer.end_of_text]
+    return start, tokenizer.encode(prompt + ending)[len(beginning) :]
+
+
+def with_shots(
+    questions: Sequence[Question], pool: Sequence[Question], options: TaskOptions
+) -> list[Question]:
+    """The questions to ask, each after its own draw of solved examples."""
+    rng, asked = random.Random(options.seed), []
+    spare = options.shots > 0 and pool is questions  # In case a question draws itself.
+    if options.shots + spare > len(pool):
+        raise InputError(
+            f"shots is {options.shots:,}, but there are only {len(pool) - spare:,} examples."
+        )
+    for question in questions[: options.limit]:
+        drawn = [each for each in rng.sample(pool, options.shots + spare) if each != question]
+        solved = (
+            f"{prompt} {choices[answer]}\n\n" for prompt, choices, answer in drawn[: options.shots]
+        )
+        asked.append(question._replace(prompt="".join(solved) + question.prompt))
+    return asked
+
+
+def score_task(
+    questions: Sequence[Question],
+    likelihoods: Callable[[list[tuple[str, str]]], Sequence[tuple[float, bool]]],
+) -> TaskScore:
+    results = likelihoods(
+        [(each.prompt, f" {text}") for each in questions for text in each.choices]
+    )
+    scores, is_greedy = np.array(results).T
+    if len(questions[0].choices) == 1:
+        mean, error = _mean(-scores)
+        perplexity = math.inf if mean > 700 else math.exp(mean)
+        spread = error and perplexity * error
+        return TaskScore(len(questions), *_mean(is_greedy), None, None, perplexity, spread)
+    plain, normalised = [], []
+    edges = np.cumsum([len(question.choices) for question in questions])[:-1]
+    for question, own in zip(questions, np.split(scores, edges), strict=True):
+        plain.append(own.argmax() == question.answer)
+        normalised.append((own / [*map(len, question.choices)]).argmax() == question.answer)
+    return TaskScore(len(questions), *_mean(np.array(plain)), *_mean(np.array(normalised)))
+
+
+def _mean(values: np.ndarray) -> tuple[float, float | None]:
+    """The mean, and its standard error."""
+    error = float(values.std(ddof=1) / len(values) ** 0.5) if len(values) > 1 else None
+    return float(values.mean()), error

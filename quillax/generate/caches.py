@@ -1,0 +1,81 @@
+"""Caches of a few sizes, and moving sequences between them."""
+
+import functools
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from quillax import sharding
+from quillax.model import Cache, Transformer
+from quillax.model.cache import LayerCache
+from quillax.model.kernels.hardware import Device
+
+BLOCK = 128
+SHORTEST_FOR_FEW, MANY_ROWS = 256, 8
+SHARE_OF_MEMORY = 0.25
+
+
+class Caches:
+    """Sequences move a block at a time, so no program depends on two sizes of cache."""
+
+    def __init__(self, model: Transformer) -> None:
+        config, mesh = model.config, model.kernels.mesh
+        self._config, self._dtype = config, model.kernels.cache_type
+        self._block = min(BLOCK, config.context)
+        pieces = sharding.shards(mesh, "heads") if mesh else 1
+        self.is_split = bool(mesh and mesh.size == pieces > 1)
+        self.whole: Any = (
+            sharding.named(mesh)
+            if mesh
+            else jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        )
+        heads: Any = sharding.named(mesh, None, "heads") if mesh and self.is_split else self.whole
+        whole: Any = self.whole
+        self.placement = Cache((LayerCache(heads, heads),) * config.layers, whole)
+
+        one = jax.eval_shape(lambda: Cache.empty(config, 1, 1, self._dtype))
+        token_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one))
+        memory = Device.at_hand().memory * (pieces if self.is_split else 1)
+        self.most_tokens = int(SHARE_OF_MEMORY * memory / token_bytes)
+
+        jit = functools.partial(jax.jit, out_shardings=self.placement)
+        self._empty = jit(functools.partial(Cache.empty, config), static_argnums=(0, 1, 2))
+        self._take = jit(functools.partial(_block_of, self._block))
+        self._put = jit(_with_block, donate_argnums=0)
+        self._shapes: set[tuple[int, int]] = set()
+
+    def length_for(self, tokens: int, rows: int = 1) -> int:
+        """Decoding pays for the whole cache, so it grows with what is in use."""
+        shortest = BLOCK if rows >= MANY_ROWS else SHORTEST_FOR_FEW
+        return min(self._config.context, max(shortest, 1 << (tokens - 1).bit_length()))
+
+    def empty(self, rows: int, length: int) -> Cache:
+        cache = self._empty(rows, length, self._dtype)
+        if (rows, length) not in self._shapes:  # Compiles the moves now, with the rest.
+            self._shapes.add((rows, length))
+            cache = self.copied(cache, 0, 1, cache, 0)
+        return cache
+
+    def copied(self, source: Cache, row: int, tokens: int, target: Cache, to_row: int) -> Cache:
+        """`target`, which is used up, with the first `tokens` of a row of `source`."""
+        for start in range(0, tokens, self._block):
+            start = min(start, self._config.context - self._block)
+            target = self._put(target, self._take(source, row, start), to_row, start)
+        return target
+
+
+def _block_of(size: int, cache: Cache, row: Array, start: Array) -> Cache:
+    def block(x: Array, axis: int) -> Array:
+        own = jax.lax.dynamic_index_in_dim(x, row)
+        return jax.lax.dynamic_slice_in_dim(own, start, size, axis)
+
+    return jax.tree.map(block, cache, cache.slot_axes)
+
+
+def _with_block(cache: Cache, block: Cache, row: Array, start: Array) -> Cache:
+    def placed(x: Array, new: Array, axis: int) -> Array:
+        corner = [row, *(start if each == axis else 0 for each in range(1, x.ndim))]
+        return jax.lax.dynamic_update_slice(x, new, corner)
+
+    return jax.tree.map(placed, cache, block, cache.slot_axes)

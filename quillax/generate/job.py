@@ -1,0 +1,100 @@
+"""One completion in the making. Its tokens are the truth; any cache is derived from them."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from quillax.data.tokenizer import Tokenizer
+from quillax.errors import InputError
+from quillax.generate.drafts import Drafter
+from quillax.generate.options import Completion, FinishReason, Sampling, TokenLogprob
+from quillax.generate.programs import Scored
+from quillax.generate.text_stream import TextStream
+
+
+class Update(NamedTuple):
+    """What is new. A job's last update has a reason."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+    finish_reason: FinishReason | None
+
+
+class Job:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: int,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        sample_index: int = 0,
+        listener: Callable[[Update], None] | None = None,
+        *,
+        scores_prompt: bool = False,
+    ) -> None:
+        check_prompt(prompt, context)
+        self.tokenizer, self.sampling, self.listener = tokenizer, sampling, listener
+        # A model cannot start from nothing, and every document follows this token.
+        self.ids = list(prompt) or [tokenizer.end_of_text]
+        self.prompt_length = len(self.ids)
+        self.end = min(context, self.prompt_length + sampling.max_tokens)
+        self.key = np.random.SeedSequence(sampling.seed, spawn_key=[sample_index]).generate_state(2)
+        self.drafter = None if sampling.no_speculation else Drafter()
+        self.prompt_logprobs: list[TokenLogprob] | None = [] if scores_prompt else None
+        self.finish_reason: FinishReason | None = None
+        self.is_cancelled = False
+        self._stream, self._text, self._shown = TextStream(sampling.stop), "", 0
+        self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_cancelled or self.finish_reason is not None
+
+    @property
+    def remaining(self) -> int:
+        return self.end - len(self.ids)
+
+    def take(self, made: Scored | None) -> None:
+        """Add new tokens, up to any that ends the completion, and tell the listener."""
+        reason: FinishReason | None = None
+        for token in made.ids[: self.remaining].tolist() if made else []:
+            self.ids.append(token)
+            is_end = token in self.tokenizer.stop_ids and not self.sampling.ignore_eos
+            if not is_end:
+                self._stream.add(self.tokenizer.decode_bytes([token]))
+            if is_end or self._stream.is_stopped:
+                reason = "stop"
+                break
+        if made and self._logprobs is not None:
+            self._logprobs += self.listed(made)
+        reason = reason or (None if self.remaining else "length")
+
+        text, shown = self._stream.release(is_last=reason is not None)
+        new, self._shown, self._text = slice(self._shown, shown), shown, self._text + text
+        self.finish_reason = reason
+        if self.listener and (text or reason or shown > new.start):
+            ids = self.ids[self.prompt_length + new.start : self.prompt_length + shown]
+            self.listener(Update(text, ids, self._logprobs and self._logprobs[new], reason))
+
+    def listed(self, scored: Scored) -> list[TokenLogprob]:
+        count = self.sampling.logprobs or 0
+        return [
+            TokenLogprob(token, logprob, list(zip(ids[:count], tops[:count], strict=True)))
+            for token, logprob, ids, tops in zip(*(each.tolist() for each in scored), strict=True)
+        ]
+
+    def completion(self) -> Completion:
+        assert self.finish_reason
+        ids = self.ids[self.prompt_length :][: self._shown]
+        logprobs = self._logprobs and self._logprobs[: self._shown]
+        return Completion(self._text, ids, self.finish_reason, logprobs)
+
+
+def check_prompt(prompt: Sequence[int], context: int, name: str = "The prompt") -> None:
+    if len(prompt) > context:
+        raise InputError(
+            f"{name} has {len(prompt):,} tokens, but the model's context is {context:,}. "
+            "Shorten it."
+        )

@@ -1,0 +1,40 @@
+"""Reading a prompt into a cache of its own, a chunk at a time."""
+
+import numpy as np
+
+from quillax.batch import PADDING, Tokens
+from quillax.generate.job import Job
+from quillax.generate.programs import Programs
+from quillax.model import Cache
+
+CHUNK_LENGTHS = (16, 64, 256)
+
+
+class Prefill:
+    """Reads all but the job's last token, which the first step of decoding reads."""
+
+    def __init__(
+        self, programs: Programs, job: Job, cache: Cache | None = None, known: int = 0
+    ) -> None:
+        """The first `known` tokens are already in `cache`."""
+        self.programs, self.job, self.done = programs, job, known
+        self.cache = cache or programs.caches.empty(1, programs.caches.length_for(len(job.ids)))
+        self._scores = job.prompt_logprobs == []
+
+    @property
+    def left(self) -> int:
+        return len(self.job.ids) - 1 - self.done
+
+    def advance(self) -> int:
+        """Read one chunk, and return its length."""
+        # A chunk may be up to half padding, since a pass has a cost however short it is.
+        length = max(n for n in CHUNK_LENGTHS if n <= max(CHUNK_LENGTHS[0], 1.5 * self.left))
+        count, ids = min(length, self.left), self.job.ids[self.done :]
+        chunk = np.full((3, 1, length), PADDING, np.int32)
+        chunk[:, 0, :count] = ids[:count], range(self.done, self.done + count), ids[1 : count + 1]
+        targets = chunk[2, 0] if self._scores else None
+        self.cache, scored = self.programs.prefill(self.cache, Tokens(*chunk[:2]), targets)
+        if scored and self.job.prompt_logprobs is not None:
+            self.job.prompt_logprobs += self.job.listed(scored.part(slice(count)))
+        self.done += count
+        return length

@@ -1,0 +1,109 @@
+"""The rows that decode together, and the cache behind them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from quillax.batch import shared_length
+from quillax.generate.caches import Caches
+from quillax.generate.job import Job
+from quillax.generate.options import Sampling
+from quillax.generate.programs import Rows
+from quillax.generate.sampling import Penalties, Rule
+from quillax.model import Cache
+
+# Every size that shapes a program is rounded up to one of a few, so that few are compiled.
+SLOT_COUNTS = (1, 4, 8, 16, 32)
+
+_IDLE = Sampling(temperature=0)
+
+
+@dataclass
+class Slot:
+    """A finished job's tokens stay in its slot, for a later prompt that begins with them."""
+
+    job: Job | None = None
+    tokens: list[int] = field(default_factory=list)
+    """All but the last are in the cache."""
+
+    @property
+    def running(self) -> Job | None:
+        return self.job if self.job and not self.job.is_over else None
+
+
+class Slots:
+    def __init__(self, caches: Caches) -> None:
+        self.caches, self.length = caches, 0
+        self.slots: list[Slot] = []
+        self.cache: Any = None
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for slot in self.slots if (job := slot.running)]
+
+    def longest_match(self, ids: Sequence[int]) -> tuple[int, int]:
+        """The row that holds the most of these tokens' beginning, and how much."""
+        shared = [shared_length(slot.tokens[:-1], ids) for slot in self.slots]
+        return (int(np.argmax(shared)), max(shared)) if shared else (0, 0)
+
+    def fit(self, rows: int, tokens: int = 0) -> None:
+        """Take the smallest size for that many rows, and for the longest sequence's next token."""
+        running = [row for row, slot in enumerate(self.slots) if slot.running]
+        count, longest = slot_count(rows), max(tokens, 1, *(len(job.ids) for job in self.jobs))
+        length = self.caches.length_for(longest, count)
+        if count == len(self.slots) and length == self.length:
+            return
+        cache, slots = self.caches.empty(count, length), [self.slots[row] for row in running]
+        for new, (old, slot) in enumerate(zip(running, slots, strict=True)):
+            cache = self.caches.copied(self.cache, old, len(slot.tokens) - 1, cache, new)
+        self.cache, self.length = cache, length
+        self.slots = slots + [Slot() for _ in range(count - len(slots))]
+
+    def seat(self, job: Job, cache: Cache, rows: int) -> None:
+        """Give a slot to a job whose prompt is in `cache`, when `rows` are to run in all."""
+        self.fit(rows, len(job.ids))
+        free = [row for row, slot in enumerate(self.slots) if not slot.running]
+        row = min(free, key=lambda row: len(self.slots[row].tokens))
+        self.cache = self.caches.copied(cache, 0, len(job.ids) - 1, self.cache, row)
+        self.slots[row] = Slot(job, job.ids)
+
+
+def rows_for(jobs: Sequence[Job | None], length: int) -> Rows:
+    """The jobs' tokens and settings, as arrays."""
+
+    def column(value: Callable[[Job], Any], dtype: type = np.int32, idle: Any = 0) -> Any:
+        return np.array([value(job) if job else idle for job in jobs], dtype)
+
+    def asked(name: str) -> Any:
+        return column(lambda job: getattr(job.sampling, name), np.float32, getattr(_IDLE, name))
+
+    history: Any = np.zeros((len(jobs), length), np.int32)
+    for row, job in enumerate(jobs):
+        if job:
+            history[row, : len(job.ids)] = job.ids
+    return Rows(
+        history,
+        position=column(lambda job: len(job.ids) - 1),
+        remaining=column(lambda job: job.remaining),
+        stops=column(lambda job: not job.sampling.ignore_eos, bool),
+        wants_scores=column(lambda job: job.sampling.logprobs is not None, bool),
+        penalties=Penalties(
+            asked("repetition_penalty"),
+            asked("frequency_penalty"),
+            asked("presence_penalty"),
+            column(lambda job: job.prompt_length),
+        ),
+        rule=Rule(
+            asked("temperature"),
+            column(lambda job: min(job.sampling.top_k, 2**30)),
+            asked("top_p"),
+            asked("min_p"),
+            column(lambda job: job.key, np.uint32, (0, 0)),
+        ),
+    )
+
+
+def slot_count(rows: int) -> int:
+    return next(count for count in SLOT_COUNTS if count >= rows)

@@ -1,0 +1,66 @@
+"""Our models in lm-eval. Run as a module, this is its command line with `--model quillax`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from quillax.errors import missing_extra
+from quillax.generate.options import Sampling
+from quillax.language_model import LanguageModel, load
+
+try:
+    from lm_eval.api.model import LM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+except ImportError:
+    raise missing_extra("lm-eval", "lm-eval") from None
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@register_model("quillax")
+class QuillaxLM(LM):
+    """`pretrained` is a loaded model or where to find one. Batches are sized for it."""
+
+    def __init__(self, pretrained: Any, precision: Any = None, **_: Any) -> None:
+        super().__init__()
+        is_loaded = isinstance(pretrained, LanguageModel)
+        self.lm: LanguageModel = pretrained if is_loaded else load(pretrained, precision)
+
+    def loglikelihood(self, requests: Sequence[Any], **_: Any) -> list[Any]:
+        return self.lm.likelihoods([request.args for request in requests])
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
+        tokenizer, pairs, owners = self.lm.tokenizer, list[Any](), list[int]()
+        for number, request in enumerate(requests):
+            windows = get_rolling_token_windows(
+                tokenizer.encode(request.args[0]), tokenizer.end_of_text, self.lm.context, 1
+            )
+            pairs += map(make_disjoint_window, windows)
+            owners += [number] * (len(pairs) - len(owners))
+        totals = [0.0] * len(requests)
+        for number, result in zip(owners, self.lm.likelihoods(pairs), strict=True):
+            totals[number] += result.log_probability
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
+        prompts = []
+        for prompt, given in (request.args for request in requests):
+            asked: Any = normalize_gen_kwargs(given)
+            options = {"temperature": 0} | {
+                key: asked[key] for key in _SAMPLING_KEYS if key in asked
+            }
+            count = min(asked["max_gen_toks"], self.lm.context // 2)
+            sampling = Sampling.from_keys(
+                options | {"max_tokens": count, "stop": [*filter(None, asked["until"])]}
+            )
+            prompts.append(
+                (self.lm.prompt_ids(prompt, limited=False)[count - self.lm.context :], sampling)
+            )
+        return [completion.text for completion in self.lm.complete(prompts)]
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()

@@ -1,0 +1,120 @@
+"""A model on disk, ours or Hugging Face's, behind one interface."""
+
+import abc
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from quillax import hub
+from quillax.config import Config, DataConfig
+from quillax.data.imported_tokenizer import ImportedTokenizer
+from quillax.data.tokenizer import Tokenizer
+from quillax.files import PathLike
+from quillax.interop.families import imported_config
+from quillax.interop.tensors import Tensors
+from quillax.model import Kernels, Params, Transformer
+from quillax.model.weights import abstract_params, map_weights, merged
+from quillax.saved.checkpoints import Checkpoints
+from quillax.saved.run_folder import RunFolder
+
+
+def open_model(location: PathLike, step: int | None = None) -> "StoredModel":
+    """Reads the settings and the tokenizer. The weights wait until they are asked for."""
+    return ImportedModel(location) if hub.is_foreign(location) else TrainedModel(location, step)
+
+
+class StoredModel(abc.ABC):
+    """Any adapters are merged in, so neither its settings nor its weights have them."""
+
+    location: str
+    config: Config
+    tokenizer: Tokenizer
+
+    def model(self, kernels: Kernels = Kernels()) -> Transformer:  # noqa: B008
+        return Transformer.sized(self.config.model, self.tokenizer.vocab_size, kernels)
+
+    @property
+    @abc.abstractmethod
+    def identity(self) -> str:
+        """Changes if the weights do."""
+
+    @abc.abstractmethod
+    def params(self, mesh: Mesh) -> Params:
+        """All weights, in float32, as training holds them."""
+
+    @abc.abstractmethod
+    def pieces(self, mesh: Mesh) -> Iterator[Params]:
+        """The weights outside the blocks, and then each block's, in any floating-point type."""
+
+
+class TrainedModel(StoredModel):
+    def __init__(self, location: PathLike, step: int | None = None) -> None:
+        self.folder, self._step = RunFolder(location), step
+        self.run = self.folder.read()
+        self.location, self.tokenizer = str(self.folder.path), self.run.tokenizer
+        self.config = replace(self.run.config, model=replace(self.run.config.model, lora_rank=0))
+
+    @property
+    def identity(self) -> str:
+        step = self.folder.require_step(self._step)
+        return f"{(self.folder.checkpoints / f'{step}.json').read_bytes()!r}"  # Its checksums.
+
+    def params(self, mesh: Mesh) -> Params:
+        model = self.model().clone(config=self.run.config.model)
+        self.folder.require_step(self._step)
+        like = {"params": abstract_params(model, mesh)}
+        restored = Checkpoints(self.folder).restore(like, self._step)
+        assert restored is not None
+        if not model.config.lora_rank:
+            return restored[1]["params"]
+        placed = jax.tree.map(lambda leaf: leaf.sharding, abstract_params(self.model(), mesh))
+        return jax.jit(functools.partial(merged, model), out_shardings=placed)(
+            restored[1]["params"]
+        )
+
+    def pieces(self, mesh: Mesh) -> Iterator[Params]:
+        outer = self.params(mesh)
+        blocks = outer.pop("blocks")
+        yield outer
+        yield from (_layer(blocks, index) for index in range(self.config.model.layers))
+
+
+@jax.jit
+def _layer(blocks: Params, index: int) -> Params:
+    return jax.tree.map(lambda stack: stack[index], blocks)
+
+
+class ImportedModel(StoredModel):
+    def __init__(self, location: PathLike) -> None:
+        self._files = files = hub.ModelFiles(location)
+        files.require(hub.CONFIG_FILE)
+        with files.parsing(hub.CONFIG_FILE):
+            self._family, model = imported_config(files.json(hub.CONFIG_FILE))
+        self.location, self.tokenizer = files.location, ImportedTokenizer.from_files(files)
+        self.config = Config(model, DataConfig(tokenizer=self.location))
+
+    @property
+    def identity(self) -> str:
+        return f"{self.location} {[path.stat().st_mtime for path in self.tensors.paths]}"
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        return Tensors(self._files, self._family.weights, self.model())
+
+    def params(self, mesh: Mesh) -> Params:
+        return map_weights(lambda w: self.tensors.read(w, mesh).astype(jnp.float32), self.model())
+
+    def pieces(self, mesh: Mesh) -> Iterator[Params]:
+        outer = map_weights(lambda weight: weight, self.model())
+        blocks, read = outer.pop("blocks"), functools.partial(self.tensors.read, mesh=mesh)
+        yield map_weights(lambda weight, _: read(weight), self.model(), outer)
+        for layer in range(self.config.model.layers):
+            yield map_weights(
+                lambda weight, _, layer=layer: read(weight, layer=layer),
+                self.model(),
+                {"blocks": blocks},
+            )["blocks"]

@@ -1,0 +1,115 @@
+"""A model's safetensors files, read a shard at a time into our layout."""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import msgspec
+import numpy as np
+import safetensors
+
+from quillax import sharding
+from quillax.errors import InputError
+from quillax.files import reading
+from quillax.hub import INDEX_FILE, WEIGHTS_FILE, ModelFiles
+from quillax.interop.names import Names
+from quillax.model import Transformer
+from quillax.model.weights import Weight, map_weights
+
+_TYPES = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16, "F64": jnp.float32}
+# Constants that some versions of transformers saved beside the weights.
+_BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class Tensors:
+    """Checks every name, shape and type against the model before anything is read."""
+
+    def __init__(self, files: ModelFiles, names: Names, model: Transformer) -> None:
+        self._source, self._names, self._model = files.name, names, model
+        self._slices: dict[str, Any] = {}
+        remedy = "Only safetensors are read, since a pickle can run code."
+        self.paths = [files.require(file, remedy) for file in _file_names(files)]
+        for path in self.paths:
+            try:
+                with reading(path):
+                    opened = safetensors.safe_open(path, "numpy")
+            except safetensors.SafetensorError as error:
+                raise InputError(f"{path} is damaged or incomplete: {error}") from None
+            self._slices |= {_bare(key): opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+        self._check()
+
+    def read(self, weight: Weight, mesh: jax.sharding.Mesh, layer: int | None = None) -> jax.Array:
+        """One layer of a weight, or all of it, in the file's type. Hosts read only their shards."""
+        skip = layer is not None
+
+        def shard(index: Any) -> np.ndarray:
+            spans = [range(n)[each] for n, each in zip(weight.shape[skip:], index, strict=True)]
+            if weight.axes[skip] != "layers":
+                return self._piece(weight, layer, spans)
+            return np.stack([self._piece(weight, each, spans[1:]) for each in spans[0]])
+
+        placed = sharding.named(mesh, *weight.axes[skip:])
+        return jax.make_array_from_callback(weight.shape[skip:], placed, shard)
+
+    def _piece(self, weight: Weight, layer: int | None, spans: list[range]) -> np.ndarray:
+        tensor, rows = self._slices[_bare(self._names.of(weight.name, layer))], spans[0]
+        size, dtype = self._shape(weight)[0], _TYPES[tensor.get_dtype()]
+        if rows.start >= size:  # Nothing but the padding of the vocabulary.
+            return np.zeros([len(span) for span in spans], dtype)
+        offset = size * (self._names.third(weight.name) or 0)
+        index = (
+            slice(offset + rows.start, offset + min(size, rows.stop)),
+            *(slice(span.start, span.stop) for span in spans[1:]),
+        )
+        piece = tensor[index[::-1]].T if self._is_transposed(weight) else tensor[index]
+        if spare := len(rows) - len(piece):
+            piece = np.pad(piece, ((0, spare), (0, 0)))
+        return piece.astype(dtype, copy=False)
+
+    def _shape(self, weight: Weight) -> list[int]:
+        """Of one layer, without padding."""
+        sizes = dict(zip(weight.axes, weight.shape, strict=True))
+        real = sizes | {"vocabulary": self._model.vocab_size}
+        return [real[axis] for axis in sizes if axis != "layers"]
+
+    def _is_transposed(self, weight: Weight) -> bool:
+        return self._names.transposed and weight.is_matrix and "layers" in weight.axes
+
+    def _check(self) -> None:
+        # transformers ignores the head of a tied model.
+        unused = {key for key in self._slices if not _BUFFERS.fullmatch(key)} - {"lm_head.weight"}
+
+        def check(weight: Weight) -> None:
+            rows, *rest = self._shape(weight)
+            shape = [rows * (1 if self._names.third(weight.name) is None else 3), *rest]
+            shape = shape[::-1] if self._is_transposed(weight) else shape
+            for layer in range(self._model.config.layers if "layers" in weight.axes else 1):
+                name = self._names.of(weight.name, layer)
+                if (tensor := self._slices.get(_bare(name))) is None:
+                    raise InputError(f"{self._source} lacks {name}, which its config.json needs.")
+                if tensor.get_shape() != shape or tensor.get_dtype() not in _TYPES:
+                    raise InputError(
+                        f"In {self._source}, {name} is {tensor.get_dtype()} {tensor.get_shape()}, "
+                        f"but its config.json needs floats of shape {shape}."
+                    )
+                unused.discard(_bare(name))
+
+        map_weights(check, self._model)
+        if unused:
+            raise InputError(f"{self._source} has {min(unused)!r:.100}, which is not implemented.")
+
+
+def _file_names(files: ModelFiles) -> list[str]:
+    if files.find(WEIGHTS_FILE) or not files.find(INDEX_FILE):
+        return [WEIGHTS_FILE]
+    return sorted(set(files.record(INDEX_FILE, _Index).weight_map.values()))
+
+
+def _bare(name: str) -> str:
+    """A model that was saved without its head has no prefix."""
+    return re.sub(r"^(model|transformer)\.", "", name)

@@ -1,0 +1,84 @@
+"""A folder that stock `transformers` loads."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from quillax.config import Precision
+from quillax.files import as_path, write_record
+from quillax.hub import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    INDEX_FILE,
+    SETTINGS_FILE,
+    TOKENIZER_FILE,
+    WEIGHTS_FILE,
+)
+from quillax.interop.exported_tokenizer import definition, token_names
+from quillax.interop.exported_weights import exported_weights
+from quillax.interop.families import exported_config, family_of
+from quillax.interop.stored import StoredModel
+
+SHARD_BYTES = 2**31
+
+
+def write(stored: StoredModel, folder: Path, precision: Precision) -> None:
+    config, tokenizer = stored.config.model, stored.tokenizer
+    names, stops = token_names(tokenizer), tokenizer.stop_ids
+    ids = {
+        f"{key}_id": tokenizer.special.get(names.get(key, "")) for key in ("bos_token", "pad_token")
+    }
+    ends = {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+    records: dict[str, Any] = {
+        CONFIG_FILE: exported_config(config, stored.model().vocab_size)
+        # Given a pad_token_id, transformers would stop training that token's embedding.
+        | {"bos_token_id": ids["bos_token_id"], "eos_token_id": stops[0]}
+        | {"dtype": precision, "torch_dtype": precision},
+        GENERATION_FILE: ids | ends,
+        TOKENIZER_FILE: definition(tokenizer),
+        SETTINGS_FILE: names
+        | {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", "attention_mask"],
+            "model_max_length": config.context,
+            "clean_up_tokenization_spaces": False,
+            "add_bos_token": bool(tokenizer.usage.start_ids),
+            "chat_template": tokenizer.usage.chat_template,
+        },
+    }
+    weights = exported_weights(stored, family_of(config).weights)
+    folder.mkdir()
+    places: dict[str, str] = {}
+    total = 0
+    for number, shard in enumerate(
+        _shards((n, x.astype(jnp.dtype(precision))) for n, x in weights)
+    ):
+        file = f"model-{number + 1:05}.safetensors"
+        try:
+            safetensors.numpy.save_file(shard, folder / file, {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # It is created private.
+        places |= dict.fromkeys(shard, file)
+        total += sum(value.nbytes for value in shard.values())
+    if number:
+        records[INDEX_FILE] = {"metadata": {"total_size": total}, "weight_map": places}
+    else:
+        (folder / file).rename(folder / WEIGHTS_FILE)
+    for name, record in records.items():
+        write_record(as_path(folder / name), record)
+
+
+def _shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+    shard: dict[str, np.ndarray] = {}
+    for name, value in tensors:
+        if shard and sum(each.nbytes for each in shard.values()) + value.nbytes > SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard[name] = value
+    yield shard

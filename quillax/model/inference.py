@@ -1,0 +1,61 @@
+"""A model set up for inference: its devices, and its weights in the form that is fastest there."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import jax
+
+from quillax import sharding
+from quillax.config import Config, InferencePrecision, MeshConfig
+from quillax.model.kernels import Kernels
+from quillax.model.kernels.hardware import Device
+from quillax.model.transformer import Params, Transformer
+from quillax.model.weights import Weight, map_weights, parameter_count
+from quillax.settings import Setting
+
+SHARE_OF_MEMORY = 0.6
+_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
+
+
+def inference_kernels(
+    model: Transformer, precision: InferencePrecision | None, tensor: int | None
+) -> Kernels:
+    config, device = model.config, Device.at_hand()
+    precision = Setting("precision", InferencePrecision, None, "").check(
+        precision or device.precision
+    )
+    if tensor is None and device.platform != "cpu":
+        size = parameter_count(model) * _BYTES[precision]
+        counts = [n for n in range(1, jax.local_device_count() + 1) if config.key_heads % n == 0]
+        tensor = next(
+            (n for n in counts if size / n <= SHARE_OF_MEMORY * device.memory), counts[-1]
+        )
+    settings = Config(config, mesh=MeshConfig(data=1, tensor=1 if tensor is None else tensor))
+    shape = sharding.mesh_shape(settings, jax.local_device_count(), is_local=True)
+    kernels = Kernels.tuned(config, sharding.make_mesh(shape, is_local=True), device, precision)
+    return replace(kernels, emulates_bfloat16=not device.has_bfloat16)
+
+
+def for_inference(model: Transformer, pieces: Iterator[Params]) -> Params:
+    """From the weights outside the blocks and then each block's, converted one piece at a time."""
+
+    def converted(weight: Weight, value: jax.Array) -> object:
+        if weight.is_matrix and weight.name.startswith("blocks."):
+            return model.kernels.prepared(value)
+        return value.astype("float32")
+
+    @jax.jit
+    def block(weights: Params) -> Params:
+        return map_weights(converted, model, {"blocks": weights})["blocks"]
+
+    @jax.jit
+    def outer(weights: Params) -> Params:
+        tables = map_weights(converted, model, weights)
+        if model.kernels.precision == "float32":
+            return tables
+        # Look-ups stay in float32, as in training.
+        return tables | {
+            "head": model.kernels.prepared(weights["head" if "head" in weights else "embedding"])
+        }
+
+    return outer(next(pieces)) | {"blocks": [block(each) for each in pieces]}

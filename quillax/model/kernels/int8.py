@@ -1,0 +1,41 @@
+"""Matrix products in 8-bit integers, for inference.
+
+A few channels of a real model's activations are hundreds of times the rest, and would take the
+whole range. So both sides are first turned by the same orthogonal matrix, which leaves the product
+as it was and spreads each outlier over a block of channels (QuaRot; Ashkboos et al. 2024).
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int8
+
+BLOCK = 64
+
+
+class Quantized(NamedTuple):
+    """A turned matrix, which is `values * scales[:, None]`."""
+
+    values: Int8[Array, "rows inputs"]
+    scales: Float[Array, " rows"]
+
+
+def quantized(matrix: Float[Array, "rows inputs"]) -> Quantized:
+    size = math.gcd(BLOCK, matrix.shape[1])
+    hadamard = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * (size.bit_length() - 1), np.eye(1))
+    blocks = matrix.astype(jnp.float32).reshape(-1, size)
+    turned = (blocks @ np.float32(hadamard / size**0.5)).reshape(matrix.shape)
+    scales = jnp.maximum(jnp.abs(turned).max(axis=1) / 127, 1e-30)
+    return Quantized(jnp.round(turned / scales[:, None]).astype(jnp.int8), scales)
+
+
+def product(x: Float[Array, "rows inputs"], weight: Quantized) -> Float[Array, "rows outputs"]:
+    """Each row has its own scale, so it does not depend on the others."""
+    values, scales = quantized(x)
+    if len(x) == 1:  # On a CPU, one row is slower than two.
+        values = jnp.concatenate([values, values])
+    sums = jnp.einsum("mk,nk->mn", values, weight.values, preferred_element_type=jnp.int32)
+    return sums[: len(x)] * scales[:, None] * weight.scales
