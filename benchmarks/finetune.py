@@ -62,12 +62,13 @@ with tempfile.TemporaryDirectory() as scratch, open(flags.data, encoding="utf-8"
     settings = ["--lora-rank", flags.rank, "--data", data, "--data.validation=0"]
     ours = quillax("finetune", "--from", f"hf:{flags.model}", *settings)
     seconds = ours["tokens"] / ours["tokens_per_second"]
-    print(
-        f"Quillax: {seconds:.1f} s of steps, {ours.seconds:.1f} s in all, {ours.peak_megabytes:,.0f} MB"
-    )
+    runs = {"Quillax": (seconds, ours)}
     for size in flags.batch_sizes:
         peer = run(flags.torch_python, *sys.argv, "--as-peer", encoded, "--batch-sizes", size)
-        print(
-            f"PEFT, batch {size}: {peer['seconds']:.1f} s of steps ({peer['seconds'] / seconds:.2f} x), "
-            f"{peer.seconds:.1f} s in all ({peer.seconds / ours.seconds:.2f} x), {peer.peak_megabytes:,.0f} MB"
-        )
+        runs[f"PEFT, batch {size}"] = peer["seconds"], peer
+
+for name, (steps, whole) in runs.items():
+    print(
+        f"{name}: {steps:.1f} s of steps ({steps / seconds:.2f} x), {whole.seconds:.1f} s in all "
+        f"({whole.seconds / ours.seconds:.2f} x), {whole.peak_megabytes:,.0f} MB"
+    )

@@ -91,8 +91,10 @@ class Transformer(Part):
     ) -> tuple[Array, Array]:
         """The summed cross-entropy in nats, and the number of targets in the sum."""
         hidden, _ = self.forward(params, batch.tokens, dropout_keys=dropout_keys)
+        # Packed rows are mostly chats. With a small vocabulary, sorting them would gain nothing.
+        is_sparse = batch.tokens.segments is not None and self.vocab_size > 4 * self.config.width
         total = self.kernels.cross_entropy(
-            hidden, self._head(params), batch.targets, self.vocab_size
+            hidden, self._head(params), batch.targets, self.vocab_size, is_sparse=is_sparse
         )
         return total, jnp.sum(batch.targets != UNSCORED)
 

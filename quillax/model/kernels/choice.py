@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from quillax import sharding
+from quillax.batch import UNSCORED
 from quillax.config import InferencePrecision, ModelConfig
 from quillax.model.kernels import attention, cross_entropy, hardware, int8, matmul
 from quillax.model.kernels.attention import Keys, Mask, Queries
@@ -153,19 +154,25 @@ class Kernels:
         head: cross_entropy.Head,
         targets: Int[Array, "batch sequence"],
         vocab_size: int,
+        *,
+        is_sparse: bool = False,
     ) -> Array:
-        """The summed loss of the scored targets."""
+        """The summed loss of the scored targets. If few may be, the others cost nothing."""
         pieces = sharding.shards(self.mesh, "vocabulary") if self.mesh else 1
         recipe = cross_entropy.Recipe(
             vocab_size,
             functools.partial(self.matmul, float32_result=True),
-            self.logits_per_chunk,
+            self.logits_per_chunk // (1 + is_sparse),
             vocabulary_axis=sharding.PLACEMENT["vocabulary"] if pieces > 1 else None,
+            is_sparse=is_sparse,
         )
 
         def total(hidden: Array, head: Array, targets: Array) -> Array:
-            flat = hidden.reshape(-1, hidden.shape[-1])
-            return cross_entropy.chunked(flat, head, targets.reshape(-1), recipe).reshape(1, 1, 1)
+            hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
+            if is_sparse:
+                order = jnp.argsort(targets == UNSCORED)
+                hidden, targets = hidden[order], targets[order]
+            return cross_entropy.chunked(hidden, head, targets, recipe).reshape(1, 1, 1)
 
         rows, words = sharding.spec("batch", "sequence"), sharding.spec("vocabulary")
         shares = sharding.spec("batch", "sequence", "vocabulary")

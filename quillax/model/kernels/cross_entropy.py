@@ -22,6 +22,8 @@ class Recipe(NamedTuple):
     logits_per_chunk: int
     vocabulary_axis: Any = None
     """Under `shard_map`, the mesh axis that splits the head. Each device returns its share."""
+    is_sparse: bool = False
+    """Many tokens may be unscored, and the scored ones come first."""
 
 
 def reference(hidden: Hidden, head: Head, targets: Targets, recipe: Recipe) -> Array:
@@ -95,4 +97,11 @@ def _over_chunks(
     spare = -len(hidden) % chunks
     hidden = jnp.pad(hidden, ((0, spare), (0, 0))).reshape(chunks, -1, hidden.shape[1])
     targets = jnp.pad(targets, (0, spare), constant_values=UNSCORED).reshape(chunks, -1)
-    return jax.lax.scan(add, start, (hidden, targets))
+
+    def add_if_scored(sums: Any, chunk: tuple[Hidden, Targets]) -> Any:
+        def skip(sums: Any, chunk: tuple[Hidden, Targets]) -> Any:
+            return sums, jax.tree.map(jnp.zeros_like, jax.eval_shape(add, sums, chunk)[1])
+
+        return jax.lax.cond(chunk[1][0] != UNSCORED, add, skip, sums, chunk)
+
+    return jax.lax.scan(add_if_scored if recipe.is_sparse else add, start, (hidden, targets))
