@@ -3,18 +3,22 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 STANDARD_LIBRARY = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
 
-.PHONY: demo test test-buckets lint
+.PHONY: demo test test-buckets parity lint
 
 demo: $(VENV)/has-base
 	$(BIN)/quillax train runs/demo --preset small --data "$(STANDARD_LIBRARY)/*.py"
 	$(BIN)/quillax generate runs/demo --prompt 'def ' --temperature 0.7
 
 test: $(VENV)/has-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(TESTS)
 
 # Needs SeaweedFS's `weed` on PATH.
 test-buckets: $(VENV)/has-dev $(VENV)/has-s3
 	$(BIN)/pytest -q tests/buckets
+
+# Needs llama.cpp's programs and `chromium` on PATH, and downloads three small models.
+parity: $(VENV)/has-dev $(VENV)/has-parity $(VENV)/transformers-4
+	TRANSFORMERS_4=$(abspath $(VENV)/transformers-4) $(BIN)/pytest -q -n 2 --dist loadfile tests/parity
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check
@@ -24,6 +28,9 @@ lint: $(VENV)/has-dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/transformers-4: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@ 'transformers<5'
 
 $(VENV)/has-base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
