@@ -101,7 +101,9 @@ def transformers_rates(precision):
         if decoding_rate:
             with torch.inference_mode():
                 token = torch.tensor([[1]])
-                cache = model(torch.tensor([prompt(requests[0][0])]), logits_to_keep=1).past_key_values
+                cache = model(
+                    torch.tensor([prompt(requests[0][0])]), logits_to_keep=1
+                ).past_key_values
                 return 1 / seconds(lambda: model(token, past_key_values=cache), 20)
         # No user knows the output lengths beforehand, so batches are of like prompts.
         ordered = sorted(requests, key=lambda request: request[0])
@@ -117,7 +119,16 @@ def transformers_rates(precision):
 def llama_cpp():
     with tempfile.TemporaryDirectory() as scratch:
         path, cores = f"{scratch}/model.gguf", len(os.sched_getaffinity(0))
-        run(sys.executable, "-m", "quillax", "export", f"hf:{flags.model}", path, "--format=gguf", "--precision=int8")
+        run(
+            sys.executable,
+            "-m",
+            "quillax",
+            "export",
+            f"hf:{flags.model}",
+            path,
+            "--format=gguf",
+            "--precision=int8",
+        )
         common = ["-m", path, "-t", cores]
 
         def best(*options):
@@ -146,7 +157,13 @@ if flags.side:
 sides = [(flags.torch_python, "transformers", each) for each in flags.torch_precisions]
 sides += [(python, "quillax", each) for python in flags.python for each in flags.precisions]
 if shutil.which("llama-bench"):
-    print("llama.cpp Q8_0:", {name: round(value, 1) for name, value in llama_cpp().items()}, flush=True)
+    print(
+        "llama.cpp Q8_0:",
+        {name: round(value, 1) for name, value in llama_cpp().items()},
+        flush=True,
+    )
 for python, *side in sides:
     rates = json.loads(run(python, *sys.argv, "--side", *side).output.splitlines()[-1])
-    print(f"{' '.join(side)}:", {name: round(value, 1) for name, value in rates.items()}, flush=True)
+    print(
+        f"{' '.join(side)}:", {name: round(value, 1) for name, value in rates.items()}, flush=True
+    )

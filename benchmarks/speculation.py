@@ -1,4 +1,4 @@
-"""Editing passages of a text, with and without guessing ahead; and free writing, where it cannot help."""
+"""Guessing ahead against plain decoding: on edits of a text's passages, and on free writing."""
 
 import argparse
 import time
@@ -18,13 +18,17 @@ paragraphs = [" ".join(each.split()) for each in flags.text.read_text("utf-8").s
 passages = [each for each in paragraphs if 400 < len(each) < 500 and each.count(" the ") > 3]
 chosen = passages[:: len(passages) // flags.passages][: flags.passages]
 fix = "Fix the spelling mistakes in this text, and change nothing else:\n\n"
-requests = [fix + each.replace(" the ", " teh ", 2) for each in chosen] + ["Write a story about a fox."]
+requests = [fix + each.replace(" the ", " teh ", 2) for each in chosen] + [
+    "Write a story about a fox."
+]
 
 for request in requests:
     messages, seconds, replies = [{"role": "user", "content": request}], {}, {}
     for plain in (True, False) * 2:  # The first two compile, and put the prompt in the cache.
         started = time.perf_counter()
-        (replies[plain],) = model.chat(messages, temperature=0, max_tokens=120, no_speculation=plain)
+        (replies[plain],) = model.chat(
+            messages, temperature=0, max_tokens=120, no_speculation=plain
+        )
         seconds[plain] = time.perf_counter() - started
     print(
         f"{len(replies[True].token_ids)} tokens, {seconds[True] / seconds[False]:.2f} x as fast, "

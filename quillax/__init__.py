@@ -24,7 +24,11 @@ if TYPE_CHECKING:
     from quillax.generate.options import Completion
     from quillax.interop.export import export
     from quillax.language_model import LanguageModel, load
+    from quillax.report.page import write_report
     from quillax.saved.run_folder import TrainResult
+    from quillax.scaling.comparison import compare
+    from quillax.scaling.fitting import fit
+    from quillax.scaling.sweep import Sweep
     from quillax.train.origin import finetuning, inherited
     from quillax.train.trainer import Trainer
 
@@ -40,6 +44,10 @@ _NAMES = {
     "generate.options": "Completion",
     "interop.export": "export",
     "language_model": "LanguageModel load",
+    "report.page": "write_report",
+    "scaling.comparison": "compare",
+    "scaling.fitting": "fit",
+    "scaling.sweep": "Sweep",
     "saved.run_folder": "TrainResult",
     "train.origin": "finetuning inherited",
     "train.trainer": "Trainer",

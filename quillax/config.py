@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from quillax.errors import InputError, suggest
 from quillax.files import PathLike
+from quillax.plugins import is_import_path
 from quillax.presets import DEFAULT_PRESET, read_preset, read_settings_file
 from quillax.settings import (
     Count,
@@ -23,6 +24,7 @@ from quillax.settings import (
     Size,
     setting,
 )
+from quillax.sizes import batch_size_for, shape_for
 
 Precision = Literal["float32", "bfloat16"]
 InferencePrecision = Literal["float32", "bfloat16", "int8"]
@@ -65,6 +67,7 @@ class ModelConfig(Settings):
     tie_embeddings: bool = setting(False, "Use the embedding matrix as the output head.")
     vocab_size: Size | None = setting(None, "Token ids in the model. By default, the tokenizer's.")
     dropout: ProperFraction = setting(0.0, "Dropout on the embeddings and each residual branch.")
+    block: str | None = setting(None, "A block of your own, as my_package:Block.")
     lora_rank: Natural = setting(0, "Train only adapters of this rank on the blocks' matrices.")
     lora_alpha: Positive = setting(32.0, "An adapter's output is scaled by this over its rank.")
 
@@ -109,6 +112,8 @@ class ModelConfig(Settings):
             )
         if (bands := self.rope_bands) and (len(bands) != 2 or bands[0] >= bands[1]):
             raise InputError("model.rope-bands takes two wavelengths, the shorter one first.")
+        if self.block is not None and not is_import_path(self.block):
+            raise InputError(f"model.block cannot be {self.block!r:.80}. Write my_package:Block.")
         if self.lora_rank > self.width:
             raise InputError(
                 f"model.lora-rank ({self.lora_rank:,}) cannot exceed the width ({self.width:,})."
@@ -228,14 +233,14 @@ class OptimizerConfig(Settings):
 
     PREFIX = "optimizer."
 
-    name: Literal["muon", "adamw"] = setting("muon", "The rule for hidden matrices.")
+    name: str = setting("muon", "muon or adamw for hidden matrices, or my_package:make_optimizer.")
     learning_rate: Positive | None = setting(
         None,
         "Peak rate of hidden matrices at width 256; other groups scale with it. "
-        "By default 0.02 for Muon and 0.002 for AdamW.",
+        "By default 0.02 for Muon and 0.002 for others.",
     )
     width_scaled: bool = setting(
-        True, "Scale AdamW's rates by group and width. Off, all are equal."
+        True, "Scale rates with the width, so that they transfer. Off, AdamW's are all equal."
     )
     weight_decay: NonNegative = setting(0.0, "Matrices shrink by this times the rate each step.")
     momentum: ProperFraction = setting(0.9, "Muon's momentum and Adam's first beta.")
@@ -249,7 +254,19 @@ class OptimizerConfig(Settings):
 
     @property
     def peak_rate(self) -> float:
-        return self.learning_rate or {"muon": 0.02, "adamw": 0.002}[self.name]
+        return self.learning_rate or (0.02 if self.name == "muon" else 0.002)
+
+    def without_schedule(self) -> "OptimizerConfig":
+        """The part that is compiled into a step. The rest are its arguments."""
+        arguments = ("learning_rate", "weight_decay", "schedule", "warmup", "decay", "final_rate")
+        return dataclasses.replace(
+            self, **{key: getattr(OptimizerConfig, key) for key in arguments}
+        )
+
+    def validate(self) -> None:
+        if self.name not in ("muon", "adamw") and not is_import_path(self.name):
+            advice = suggest(self.name, ["muon", "adamw"], "Choose muon, adamw or my_package:name.")
+            raise InputError(f"optimizer.name cannot be {self.name!r:.80}. {advice}")
 
 
 @dataclass(frozen=True)
@@ -333,11 +350,14 @@ class Config:
         """A copy with each `{section: {key: value}}` applied in turn, and checked at the end.
 
         A new budget replaces the old one. A rate that was given together with an optimizer's
-        name does not carry over to another optimizer.
+        name does not carry over to another optimizer. `model.size` stands for several settings,
+        and yields to any of them that comes with it or after it.
         """
         merged = self.to_dict()
         rate_is_for: str | None = self.optimizer.name
+        sizes_batch = False
         for layer in layers:
+            batch_is_given = False
             for section, table in layer.items():
                 if section not in SECTIONS:
                     raise InputError(f"Unknown section {section}. {suggest(section, SECTIONS)}")
@@ -346,12 +366,20 @@ class Config:
                 changes = {key.replace("-", "_"): value for key, value in table.items()}
                 if any(changes.get(budget) is not None for budget in BUDGETS):
                     changes = dict.fromkeys(BUDGETS & merged[section].keys()) | changes
+                if section == "model" and "size" in changes:
+                    changes, sizes_batch = shape_for(changes.pop("size")) | changes, True
+                batch_is_given |= "batch_size" in changes
                 if "learning_rate" in changes:
                     rate_is_for = changes.get("name")
                 merged[section] |= changes
+            sizes_batch &= not batch_is_given
         if rate_is_for not in (None, merged["optimizer"]["name"]):
             merged["optimizer"]["learning_rate"] = None
-        return Config(**{name: SECTIONS[name].from_keys(merged[name]) for name in SECTIONS})
+        config = Config(**{name: SECTIONS[name].from_keys(merged[name]) for name in SECTIONS})
+        if sizes_batch:
+            rows = batch_size_for(config.model.width, config.row_length)
+            return config.updated({"train": {"batch_size": rows}})
+        return config
 
     def resolved(self) -> "Config":
         """With derived values written out, so that a run outlives a change of defaults."""

@@ -21,6 +21,7 @@ PathLike = str | os.PathLike[str] | UPath
 Record = TypeVar("Record")
 
 RUN_MARKER = "quillax-run.json"
+SWEEP_MARKER = "quillax-sweep.json"
 DATA_MARKER = "quillax-data.json"
 _STORAGE_CLIENTS = {"aiohttp", "aiobotocore", "botocore", "gcsfs", "google"}
 _EXTRA_FOR_SCHEME = {"http": None, "https": None, "s3": "s3", "gs": "gcs"}

@@ -31,18 +31,23 @@ from quillax.interop.stored import open_model
 from quillax.model import Params
 from quillax.model.inference import for_inference, inference_kernels
 from quillax.model.kernels import set_up
+from quillax.plugins import Allowed
 
 Prompt = str | Sequence[int]
 
 
 def load(
-    model: PathLike, precision: InferencePrecision | None = None, tensor: int | None = None
+    model: PathLike,
+    precision: InferencePrecision | None = None,
+    tensor: int | None = None,
+    allow_plugin: Allowed = (),
 ) -> "LanguageModel":
     """A run's newest checkpoint, a Hugging Face folder, or `hf:OWNER/NAME`.
 
-    `tensor` devices split it; by default, the fewest that hold it.
+    `tensor` devices split it; by default, the fewest that hold it. A run's plug-in block is
+    imported only if `allow_plugin` names it.
     """
-    loaded = LanguageModel(model, precision, tensor)
+    loaded = LanguageModel(model, precision, tensor, allow_plugin)
     _ = loaded.params
     return loaded
 
@@ -55,9 +60,10 @@ class LanguageModel:
         location: PathLike,
         precision: InferencePrecision | None = None,
         tensor: int | None = None,
+        allow_plugin: Allowed = (),
     ) -> None:
         set_up()
-        self._stored = stored = open_model(location)
+        self._stored = stored = open_model(location, allow_plugin=allow_plugin)
         self.config, self.tokenizer = stored.config, stored.tokenizer
         self.name = (
             str(location).removeprefix("hf:")

@@ -43,22 +43,22 @@ def decode(file: IO[bytes], name: str, encoding: str = "utf-8", remedy: str = ""
         ) from None
 
 
-def read_text(path: PathLike, limit: int) -> str:
+def read_text(path: PathLike, limit: int, encoding: str = "utf-8") -> str:
     """A whole file of at most `limit` characters."""
     name, chunks, size = shown(path), [], 0
     with reading(name), open_stream(str(as_path(path))) as file:
-        for chunk in decode(file, name):
+        for chunk in decode(file, name, encoding):
             chunks.append(chunk)
             if (size := size + len(chunk)) > limit:
                 raise InputError(f"{name} is longer than {limit:,} characters.")
     return "".join(chunks)
 
 
-def read_records(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[str, Any]]:
+def read_records(path: PathLike) -> Iterator[tuple[str, Any]]:
     """Each record of a JSON file, after its place for messages."""
     name = shown(path)
     with reading(name), open_stream(str(as_path(path))) as file:
-        for line, record in json_records(decode(file, name, encoding), name):
+        for line, record in json_records(decode(file, name), name):
             yield f"{name}, line {line}", record
 
 

@@ -13,13 +13,17 @@ from typing import NoReturn
 from quillax import __version__
 from quillax.cli import (
     chat,
+    compare,
     evaluate,
     export,
     finetune,
+    fit,
     generate,
     inspect,
     prepare,
+    report,
     serve,
+    sweep,
     tokenizer,
     train,
 )
@@ -34,6 +38,10 @@ VERBS = {
     "serve": serve,
     "eval": evaluate,
     "export": export,
+    "sweep": sweep,
+    "fit": fit,
+    "compare": compare,
+    "report": report,
     "prepare": prepare,
     "tokenizer": tokenizer,
     "inspect": inspect,

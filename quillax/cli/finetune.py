@@ -4,7 +4,7 @@ import argparse
 
 import quillax
 from quillax.cli import train
-from quillax.cli.flags import MODEL_HELP, Flags
+from quillax.cli.flags import MODEL_HELP, Flags, layers
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,4 +21,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _finetune(flags: Flags) -> None:
-    train.run(flags, quillax.finetuning(flags.parent, flags.run, *train.layers(flags)))
+    train.run(
+        flags,
+        quillax.finetuning(
+            flags.parent, flags.run, *layers(flags), allow_plugin=flags.allow_plugin
+        ),
+    )

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import msgspec
@@ -10,7 +10,9 @@ import msgspec
 import quillax
 from quillax.config import SECTIONS, DataConfig
 from quillax.errors import InputError, suggest
+from quillax.presets import DEFAULT_PRESET, preset_names, read_settings_file
 from quillax.settings import Setting, settings_of
+from quillax.sizes import SIZE
 
 Flags = argparse.Namespace
 
@@ -60,6 +62,7 @@ def add_action(parser: argparse.ArgumentParser, action: Callable[[Flags], None])
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    add_allow_plugin(parser)
     parser.add_argument(
         "--precision",
         metavar="float32|bfloat16|int8",
@@ -74,9 +77,35 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_allow_plugin(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-plugin",
+        metavar="PACKAGE:NAME",
+        action="append",
+        default=[],
+        help="Import this plug-in if a run needs it.",
+    )
+
+
+def add_sections(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE.toml", help="Settings that override the preset.")
+    parser.add_argument(
+        "--model.size", "--size", dest="size", metavar="WIDTH", help=SIZE.description
+    )
+    for section in SECTIONS.values():
+        add_settings(parser, section)
+
+
+def add_preset(parser: argparse.ArgumentParser) -> None:
+    names = ", ".join(preset_names())
+    parser.add_argument(
+        "--preset", metavar="NAME", help=f"One of {names}. By default {DEFAULT_PRESET}."
+    )
+
+
 def opened(flags: Flags) -> "quillax.LanguageModel":
     """The model that `add_model` asked for, with its weights not yet read."""
-    return quillax.LanguageModel(flags.model, flags.precision, flags.tensor)
+    return quillax.LanguageModel(flags.model, flags.precision, flags.tensor, flags.allow_plugin)
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
@@ -93,6 +122,11 @@ def count(word: str) -> int:
     if not (number := float(word)).is_integer():
         raise ValueError(word)
     return int(number)
+
+
+def numbers(words: str) -> list[float]:
+    """A list with commas between."""
+    return [float(word) for word in words.split(",")]
 
 
 def add_settings(
@@ -130,8 +164,28 @@ def given(flags: Flags, section: Any) -> dict[str, Any]:
     return {name: getattr(flags, key) for name in names if (key := section.PREFIX + name) in flags}
 
 
-def given_sections(flags: Flags) -> dict[str, dict[str, Any]]:
-    return {name: given(flags, section) for name, section in SECTIONS.items()}
+def layers(flags: Flags) -> list[dict[str, Any]]:
+    """The user's own settings: the file's, then the flags'."""
+    typed = {name: given(flags, section) for name, section in SECTIONS.items()}
+    typed["model"] |= {} if flags.size is None else {"size": flags.size}
+    return [typed] if flags.config is None else [read_settings_file(flags.config), typed]
+
+
+def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
+    """A column for each key. A terminal obeys nothing in it."""
+    keys = [key for key in rows[0] if any(row[key] is not None for row in rows)]
+    lines = [
+        keys,
+        *(["" if row[key] is None else _readable(row[key]) for key in keys] for row in rows),
+    ]
+    lines = [[escaped(cell) for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(n) for cell, n in zip(line, widths, strict=True)).rstrip())
+
+
+def escaped(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def print_json(result: Any) -> None:
@@ -152,6 +206,8 @@ def print_result(flags: Flags, result: Any) -> None:
 def _readable(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= value < 1e12 else f"{value:.5g}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_readable, value))}]"
     if isinstance(value, dict):
         return ", ".join(f"{key} {_readable(each)}" for key, each in value.items())
     return f"{value:,}" if type(value) is int else str(value)

@@ -1,4 +1,4 @@
-"""Show how text splits into tokens, or what a step's batch holds."""
+"""Show a text's tokens, a step's batch, or how a model's updates scale with its width."""
 
 import argparse
 
@@ -7,14 +7,21 @@ from quillax.cli.flags import (
     Flags,
     add_action,
     add_data,
+    add_preset,
+    add_sections,
     add_settings,
     count,
+    escaped,
     given,
+    layers,
+    numbers,
     print_json,
+    print_table,
     text,
 )
 from quillax.config import DataConfig
 from quillax.errors import InputError
+from quillax.presets import DEFAULT_PRESET
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +38,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     batch.add_argument("--step", metavar="N", type=count, default=1, help="Counted from 1.")
     add_action(batch, _batch)
     add_settings(batch, DataConfig, {"paths"})
+
+    check = views.add_parser("coordinates", help="Whether a few steps do as much at any width.")
+    check.add_argument("--widths", metavar="A,B", type=numbers, default=[64, 128, 256, 512])
+    add_preset(check)
+    add_action(check, _coordinates)
+    add_sections(check)
 
 
 def _tokens(flags: Flags) -> None:
@@ -66,6 +79,20 @@ def _batch(flags: Flags) -> None:
         print(f"{number:4}  {row.source}  {_quoted(row.text)}")
 
 
+def _coordinates(flags: Flags) -> None:
+    from quillax.scaling.coordinates import coordinate_check
+
+    config = quillax.Config.from_preset(flags.preset or DEFAULT_PRESET).updated(*layers(flags))
+    result = coordinate_check(config, flags.widths)
+    if flags.json:
+        print_json(result)
+        return
+    print_table([*result.rows, {"width": "slope", **result.slopes}])
+    print(
+        "Flat: rates should transfer." if result.is_flat else "Not flat: rates will not transfer."
+    )
+
+
 def _quoted(piece: str) -> str:
     """On one line, and with nothing that a terminal would obey."""
-    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in piece) + '"'
+    return f'"{escaped(piece)}"'

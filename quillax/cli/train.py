@@ -3,30 +3,28 @@
 import argparse
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import quillax
 from quillax.cli.flags import (
     Flags,
     add_action,
+    add_allow_plugin,
+    add_preset,
+    add_sections,
     add_settings,
     count,
     given,
-    given_sections,
+    layers,
     print_result,
 )
-from quillax.config import SECTIONS, ClusterConfig, Config
+from quillax.config import ClusterConfig, Config
 from quillax.errors import InputError
-from quillax.presets import DEFAULT_PRESET, preset_names, read_preset, read_settings_file
+from quillax.presets import DEFAULT_PRESET, read_preset
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s RUN --data PATH... [--preset NAME] [--SECTION.KEY VALUE]..."
-    parser.add_argument(
-        "--preset",
-        metavar="NAME",
-        help=f"One of {', '.join(preset_names())}. By default {DEFAULT_PRESET}.",
-    )
+    add_preset(parser)
     parser.add_argument(
         "--from", dest="parent", metavar="MODEL", help="Start from this model and its settings."
     )
@@ -41,7 +39,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_run_flags(parser: argparse.ArgumentParser, action: Callable[[Flags], None]) -> None:
     parser.add_argument("run", metavar="RUN", help="The folder for the run.")
-    parser.add_argument("--config", metavar="FILE.toml", help="Settings that override the preset.")
     for flag, meaning in {
         "--stop-after": "Save and stop at this step.",
         "--rewind": "Go back to this kept step, once, and delete the later ones.",
@@ -50,14 +47,9 @@ def add_run_flags(parser: argparse.ArgumentParser, action: Callable[[Flags], Non
     parser.add_argument("--dry-run", action="store_true", help="Show the cost, and do nothing.")
     parser.add_argument("--device", metavar="KIND", help="For --dry-run: h100, tpu-v5p and others.")
     add_action(parser, action)
-    for section in (*SECTIONS.values(), ClusterConfig):
-        add_settings(parser, section)
-
-
-def layers(flags: Flags) -> list[dict[str, Any]]:
-    """The user's own settings: the file's, then the flags'."""
-    from_file = [] if flags.config is None else [read_settings_file(flags.config)]
-    return [*from_file, given_sections(flags)]
+    add_allow_plugin(parser)
+    add_sections(parser)
+    add_settings(parser, ClusterConfig)
 
 
 def run(flags: Flags, config: Config, from_step: int | None = None) -> None:
@@ -85,4 +77,8 @@ def _train(flags: Flags) -> None:
     if flags.parent is None:
         run(flags, Config().updated(*changes), flags.from_step)
     else:
-        run(flags, quillax.inherited(flags.parent, flags.run, *changes), flags.from_step)
+        run(
+            flags,
+            quillax.inherited(flags.parent, flags.run, *changes, allow_plugin=flags.allow_plugin),
+            flags.from_step,
+        )

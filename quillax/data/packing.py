@@ -30,6 +30,35 @@ def packed(lengths: Sequence[int], room: int) -> list[list[int]]:
     return rows
 
 
+def tightly_packed(lengths: Sequence[int], room: int) -> Iterator[list[int]]:
+    """As `packed`, for when order is free: the longest left, and whatever best fills the rest."""
+    left: dict[int, list[int]] = {}
+    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
+        left.setdefault(lengths[number], []).append(number)
+
+    def taken(length: int) -> int:
+        number = left[length].pop()
+        if not left[length]:
+            del left[length]
+        return number
+
+    while left:
+        row = [taken(next(iter(left)))]
+        gap = room - lengths[row[0]]
+        # Subset sum: bit n says that the candidates so far can fill n places.
+        tried, sums = [], 1
+        for length in (n for n, numbers in left.items() for _ in numbers[: gap // n]):
+            tried.append((length, sums))
+            if (sums := (sums | sums << length) % (2 << gap)) >> gap:
+                break
+        filled = sums.bit_length() - 1
+        for length, without in reversed(tried):
+            if not without >> filled & 1:
+                row.append(taken(length))
+                filled -= length
+        yield row
+
+
 def flagged(ids: Sequence[int], scored: Sequence[bool]) -> np.ndarray:
     """One number for each token: its id, whether it is a target, and whether it is the first."""
     tokens = np.array(ids, np.int32) << _FLAG_BITS | np.array(scored, np.int32) * _SCORED

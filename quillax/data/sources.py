@@ -12,7 +12,7 @@ from upath import UPath
 
 from quillax.console import log
 from quillax.errors import InputError
-from quillax.files import DATA_MARKER, RUN_MARKER, as_path, is_local, reading, shown
+from quillax.files import DATA_MARKER, RUN_MARKER, SWEEP_MARKER, as_path, is_local, reading, shown
 
 Kind = Literal["text", "json", "parquet", "tokens"]
 
@@ -28,7 +28,7 @@ KINDS: dict[str, Kind] = {
     ".bin": "tokens",
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-_MARKERS = (DATA_MARKER, RUN_MARKER)
+_MARKERS = (DATA_MARKER, RUN_MARKER, SWEEP_MARKER)
 
 # What file systems report that changes when a file's content does.
 _VERSION_KEYS = ("mtime", "created", "ETag", "etag", "Last-Modified")

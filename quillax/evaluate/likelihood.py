@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array
 
 from quillax.batch import Tokens
-from quillax.data.packing import packed
+from quillax.data.packing import tightly_packed
 from quillax.errors import InputError
 from quillax.model import Params, Transformer
 
-SHORTEST_ROW, TOKENS_AT_ONCE, TARGETS_AT_ONCE = 256, 1024, 64
+SHORTEST_ROW, TOKENS_AT_ONCE, TARGETS_AT_ONCE = 384, 1152, 64
 
 Pair = tuple[Sequence[int], Sequence[int]]
 
@@ -71,7 +71,9 @@ class Likelihoods:
         done = 0
         for length, same in itertools.groupby(trees, key=lambda tree: _row_length(tree.size)):
             own, count = list(same), max(1, TOKENS_AT_ONCE // length)
-            rows = [[own[n] for n in row] for row in packed([tree.size for tree in own], length)]
+            rows = [
+                [own[n] for n in row] for row in tightly_packed([tree.size for tree in own], length)
+            ]
             for start in range(0, len(rows), count):
                 tokens, places = _laid_out(rows[start : start + count], count, length)
                 hidden = np.asarray(self._hidden(params, tokens))
@@ -99,7 +101,7 @@ class Likelihoods:
 
 
 def _row_length(size: int) -> int:
-    return max(SHORTEST_ROW, 1 << (size - 1).bit_length())
+    return SHORTEST_ROW if size <= SHORTEST_ROW else 1 << (size - 1).bit_length()
 
 
 def _laid_out(rows: list[list[_Tree]], count: int, length: int) -> tuple[Tokens, list[Any]]:

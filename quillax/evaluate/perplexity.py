@@ -1,5 +1,6 @@
 """Loss, perplexity and bits per byte of some text."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from quillax.data.token_files import check_ids
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.model import Params, Transformer
+from quillax.model.kernels import PROGRAMS_KEPT
 
 TOKENS_PER_DEVICE = 2048
 
@@ -58,6 +60,11 @@ def window_sizes(model: ModelConfig, context: int | None, stride: int | None) ->
     return context, stride
 
 
+@functools.lru_cache(PROGRAMS_KEPT)
+def _jitted_loss(model: Transformer) -> Any:
+    return model.kernels.jit(model.loss)
+
+
 class Scorer:
     """Scores each token of each document once, after an end-of-text token."""
 
@@ -67,7 +74,7 @@ class Scorer:
         self.tokenizer, self.context, self.mesh = tokenizer, context, model.kernels.mesh
         copies = sharding.shards(self.mesh, "batch") if self.mesh else 1
         self.rows = copies * (rows or max(1, TOKENS_PER_DEVICE // context))
-        self._loss = model.kernels.jit(model.loss)
+        self._loss = _jitted_loss(model)
 
     def score(
         self,

@@ -15,6 +15,7 @@ from quillax.generate.caches import Caches
 from quillax.generate.options import MAX_ALTERNATIVES
 from quillax.generate.sampling import Logits, Penalties, Rule, penalised, sample
 from quillax.model import Cache, Params, Transformer
+from quillax.model.kernels import PROGRAMS_KEPT
 
 MAX_BURST = 64
 NO_TOKEN = -1
@@ -55,25 +56,29 @@ class Programs:
 
     def __init__(self, model: Transformer, tokenizer: Tokenizer, params: Params) -> None:
         self.params, self.tokenizer, self.context = params, tokenizer, model.config.context
-        self.caches = Caches(model)
-        if not self.caches.is_split:  # Rows are too few to share out, so only weights are sharded.
-            model = model.clone(kernels=replace(model.kernels, mesh=None))
+        self.caches, *jitted = _jitted(model)
+        self.prefill, self.decode, self.beam_step = (functools.partial(f, params) for f in jitted)
         allowed, is_end = np.zeros((2, model.vocab_size), bool)
         is_end[list(tokenizer.stop_ids)] = True
         allowed[: tokenizer.vocab_size] = tokenizer.usable
         self.vocabulary = Vocabulary(*jax.device_put((allowed | is_end, is_end)))
 
-        def bound(program: Any, *static: str) -> Any:
-            jitted = model.kernels.jit(
-                functools.partial(program, model),
-                donate_argnums=1,
-                out_shardings=(self.caches.placement, self.caches.whole),
-                static_argnames=static,
-            )
-            return functools.partial(jitted, params)
 
-        self.prefill, self.decode = bound(prefill), bound(decode, "width")
-        self.beam_step = bound(beam_step)
+@functools.lru_cache(PROGRAMS_KEPT)
+def _jitted(model: Transformer) -> tuple[Caches, Any, Any, Any]:
+    caches = Caches(model)
+    if not caches.is_split:  # Rows are too few to share out, so only weights are sharded.
+        model = model.clone(kernels=replace(model.kernels, mesh=None))
+
+    def jit(program: Any, *static: str) -> Any:
+        return model.kernels.jit(
+            functools.partial(program, model),
+            donate_argnums=1,
+            out_shardings=(caches.placement, caches.whole),
+            static_argnames=static,
+        )
+
+    return caches, jit(prefill), jit(decode, "width"), jit(beam_step)
 
 
 def prefill(

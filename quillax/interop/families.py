@@ -67,6 +67,7 @@ class Family:
     def misfits(self, config: ModelConfig) -> list[str]:
         """The settings that this family cannot express."""
         wrong = [key for key, values in self.settings.items() if getattr(config, key) not in values]
+        wrong += ["block"] * bool(config.block)
         wrong += ["window"] * bool(config.window and not self.has_window)
         if "kv_heads" not in self.keys:
             wrong += ["kv_heads"] * (config.key_heads != config.heads)

@@ -18,13 +18,20 @@ from quillax.interop.families import imported_config
 from quillax.interop.tensors import Tensors
 from quillax.model import Kernels, Params, Transformer
 from quillax.model.weights import abstract_params, map_weights, merged
+from quillax.plugins import Allowed, check_allowed
 from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.run_folder import RunFolder
 
 
-def open_model(location: PathLike, step: int | None = None) -> "StoredModel":
+def open_model(
+    location: PathLike, step: int | None = None, allow_plugin: Allowed = ()
+) -> "StoredModel":
     """Reads the settings and the tokenizer. The weights wait until they are asked for."""
-    return ImportedModel(location) if hub.is_foreign(location) else TrainedModel(location, step)
+    if hub.is_foreign(location):
+        return ImportedModel(location)
+    stored = TrainedModel(location, step)
+    check_allowed(stored.config.model.block, allow_plugin, stored.location)
+    return stored
 
 
 class StoredModel(abc.ABC):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from quillax import sharding
+from quillax import plugins, sharding
 from quillax.batch import UNSCORED, Batch, Tokens
 from quillax.config import ModelConfig, Remat
 from quillax.errors import InputError
@@ -110,7 +110,8 @@ class Transformer(Part):
     def _blocks(
         self, x: Stream, mask: Mask, rotate: Rotate, cache: Cache | None, dropout_keys: Array | None
     ) -> tuple[Stream, Any]:
-        block, depth = Block(self.config, self.kernels, parent=None), self.config.layers
+        kind = plugins.imported(self.config.block) if self.config.block else Block
+        block, depth = kind(self.config, self.kernels, parent=None), self.config.layers
 
         def initial(key: Array) -> Any:
             keys = jax.random.split(key, depth)

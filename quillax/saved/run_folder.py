@@ -60,6 +60,10 @@ class _Record(msgspec.Struct):
     versions: dict[str, str]
 
 
+class _Diverged(msgspec.Struct):
+    message: str
+
+
 @dataclass(frozen=True)
 class Run:
     config: Config
@@ -78,6 +82,7 @@ class TrainResult:
     step: int
     tokens: int
     parameters: int
+    flops: float
     val_loss: float | None
     val_bits_per_byte: float | None
     tokens_per_second: float | None
@@ -90,6 +95,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self._result, self._lock = self.path / "result.json", self.path / ".lock"
+        self._diverged = self.path / "diverged.json"
         self._job = uuid.uuid4().hex
 
     def existing_run(self) -> Run | None:
@@ -99,16 +105,21 @@ class RunFolder:
         started = (self.path / VOCABULARY_FILE).exists() or self.checkpoints.exists()
         return self.read() if started else None
 
-    def read(self) -> Run:
+    def settings(self) -> tuple[Config, History, str]:
+        """The run without its tokenizer, but for that one's fingerprint."""
         with reading(self.path):
             if not (self.path / RUN_MARKER).exists():
                 found = "is not a Quillax run" if self.path.exists() else "was not found"
                 raise InputError(f"{self.path} {found}. Name a folder that `quillax train` made.")
         record = read_record(self.path / RUN_MARKER, _Record)
+        return Config().updated(record.settings), record.history, record.tokenizer_fingerprint
+
+    def read(self) -> Run:
+        config, history, fingerprint = self.settings()
         tokenizer = load_tokenizer(self.path)
-        if tokenizer.fingerprint != record.tokenizer_fingerprint:
+        if tokenizer.fingerprint != fingerprint:
             raise InputError(f"{self.path / VOCABULARY_FILE} is not the one that this run used.")
-        return Run(Config().updated(record.settings), tokenizer, record.history)
+        return Run(config, tokenizer, history)
 
     def write(self, run: Run) -> None:
         settings = run.config.to_dict()
@@ -128,6 +139,7 @@ class RunFolder:
         with writing(self.path):
             write_record(self.path / RUN_MARKER, record)
             run.tokenizer.save(self.path / VOCABULARY_FILE)
+            self._diverged.unlink(missing_ok=True)
 
     def result(self) -> TrainResult | None:
         """The result, if the run has finished."""
@@ -137,6 +149,14 @@ class RunFolder:
         self.check_owner()
         with writing(self._result):
             write_record(self._result, result)
+
+    def divergence(self) -> str | None:
+        """How the run diverged, if that is how its last attempt ended."""
+        return read_record(self._diverged, _Diverged).message if self._diverged.exists() else None
+
+    def note_divergence(self, message: str) -> None:
+        with writing(self._diverged):
+            write_record(self._diverged, _Diverged(message))
 
     def saved_steps(self) -> list[int]:
         """The steps whose save was completed, oldest first."""

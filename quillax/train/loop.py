@@ -8,11 +8,12 @@ from typing import Any
 import jax
 
 from quillax import cluster
-from quillax.config import Config
+from quillax.config import Config, OptimizerConfig
 from quillax.console import log, progress
 from quillax.data.batches import Batches
 from quillax.errors import DivergedError, Stopped
-from quillax.model import parameter_count
+from quillax.model import Transformer, flops_per_token, parameter_count
+from quillax.model.kernels import PROGRAMS_KEPT
 from quillax.saved.checkpoints import Checkpoints, orbax
 from quillax.saved.run_folder import Run, RunFolder, TrainResult
 from quillax.train import assess
@@ -25,6 +26,7 @@ from quillax.train.start import first_state
 from quillax.train.step import (
     StepInputs,
     TrainState,
+    state_shardings,
     train_step,
 )
 
@@ -33,8 +35,13 @@ PROFILED_STEPS = range(3, 6)  # Counted from this process's first.
 
 def step_program(config: Config, plan: Plan) -> Any:
     """The jitted step. It reuses the memory of the state that it is given."""
-    step = functools.partial(train_step, plan.model, config.optimizer)
-    return plan.model.kernels.jit(step, donate_argnums=0, out_shardings=(plan.shardings, None))
+    return _jitted_step(plan.model, config.optimizer.without_schedule())
+
+
+@functools.lru_cache(PROGRAMS_KEPT)
+def _jitted_step(model: Transformer, config: OptimizerConfig) -> Any:
+    step, placed = functools.partial(train_step, model, config), state_shardings(model, config)
+    return model.kernels.jit(step, donate_argnums=0, out_shardings=(placed, None))
 
 
 class Loop:
@@ -151,6 +158,9 @@ class Loop:
             step=step,
             tokens=step * self.monitor.step_tokens,
             parameters=parameter_count(model),
+            flops=float(
+                step * self.monitor.step_tokens * flops_per_token(model, self.plan.row_length)
+            ),
             val_loss=row.get("val_loss"),
             val_bits_per_byte=row.get("val_bits_per_byte"),
             tokens_per_second=self.monitor.tokens_per_second,
@@ -166,6 +176,7 @@ class Loop:
     def _with_remedy(self, error: DivergedError) -> DivergedError:
         self.checkpoints.wait()
         self.monitor.metrics.publish()
+        cluster.on_first(lambda: self.folder.note_divergence(str(error)))
         return DivergedError(
             f"{error} {self.folder.newest_good_step()}\nLower --optimizer.learning-rate in a new "
             "run or a branch, or use --rewind with --train.skip-batches."

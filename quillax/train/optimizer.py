@@ -5,7 +5,7 @@ from typing import Any
 import optax
 from jaxtyping import Array
 
-from quillax import sharding
+from quillax import plugins, sharding
 from quillax.config import ModelConfig, OptimizerConfig
 from quillax.model import Params, Transformer
 from quillax.model.weights import Weight, map_weights
@@ -37,6 +37,8 @@ def make_optimizer(
     model: Transformer, config: OptimizerConfig, learning_rate: Scalar, weight_decay: Scalar
 ) -> optax.GradientTransformation:
     """An optax optimizer for the `trainable` parameters."""
+    if plugins.is_import_path(config.name):
+        return plugins.imported(config.name)(model, config, learning_rate, weight_decay)
     groups = trainable(model, config, map_weights(lambda w: _group(w, model.config), model))
 
     def scaled(weight: Weight, group: str, direction: Array, value: Array) -> Array:
@@ -78,4 +80,5 @@ def _relative_rate(weight: Weight, group: str, config: OptimizerConfig, width: i
     if config.name == "muon" and group == "hidden":
         outputs, inputs = weight.shape[-2:]
         return rate * max(1, outputs / inputs) ** 0.5
-    return rate * BASE_WIDTH / width if group in ("hidden", "head") else rate
+    is_scaled = config.width_scaled and group in ("hidden", "head")
+    return rate * BASE_WIDTH / width if is_scaled else rate

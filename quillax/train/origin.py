@@ -1,6 +1,6 @@
 """Starting from another model: from its weights, or as a branch that carries on from a step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from quillax.data.position import Position
 from quillax.errors import InputError
 from quillax.files import PathLike
 from quillax.interop.stored import ImportedModel, StoredModel, TrainedModel, open_model
+from quillax.plugins import Allowed, check_allowed
 from quillax.presets import read_preset
 from quillax.saved.run_folder import Origin, RunFolder
 from quillax.train import resume
@@ -24,23 +25,30 @@ _MAY_CHANGE = {"dropout", "lora_rank", "lora_alpha", "context", "window"}
 _ROPE = {"rope_base", "rope_factor", "rope_bands"}
 
 
-def inherited(parent: PathLike, run_dir: PathLike, *layers: Mapping[str, Any]) -> Config:
+def inherited(
+    parent: PathLike, run_dir: PathLike, *layers: Mapping[str, Any], allow_plugin: Allowed = ()
+) -> Config:
     """The parent's settings, with changes. Once the new run exists, the parent is not needed."""
     earlier = RunFolder(run_dir).existing_run()
     if not earlier and hub.is_foreign(parent):
         return finetuning(parent, run_dir, *layers)  # It has no recipe to hand down.
     config = (earlier or RunFolder(parent).read()).config
+    allowed = _with_those_typed(allow_plugin, layers)
+    for name in config.model.block, config.optimizer.name:
+        check_allowed(name, allowed, run_dir if earlier else parent)
     if any("paths" in layer.get("data", ()) for layer in layers):
         layers = ({"data": {"weights": ()}}, *layers)
     # These name the parent's own folders.
     return config.updated({"train": {"tensorboard": None, "profile": None}}, *layers)
 
 
-def finetuning(parent: PathLike, run_dir: PathLike, *layers: Mapping[str, Any]) -> Config:
+def finetuning(
+    parent: PathLike, run_dir: PathLike, *layers: Mapping[str, Any], allow_plugin: Allowed = ()
+) -> Config:
     """The parent's shape and tokenizer, with the fine-tuning recipe, with changes."""
     if RunFolder(run_dir).existing_run():
-        return inherited(parent, run_dir, *layers)
-    stored = open_model(parent)
+        return inherited(parent, run_dir, *layers, allow_plugin=allow_plugin)
+    stored = open_model(parent, allow_plugin=_with_those_typed(allow_plugin, layers))
     start = Config(stored.config.model, DataConfig(tokenizer=stored.location))
     layers = *read_preset("finetune"), *layers
     asked = start.updated(*layers)
@@ -55,14 +63,21 @@ def finetuning(parent: PathLike, run_dir: PathLike, *layers: Mapping[str, Any]) 
     return start.updated({"optimizer": optimizer, "train": {"sequence_length": length}}, *layers)
 
 
+def _with_those_typed(allowed: Allowed, layers: Sequence[Mapping[str, Any]]) -> list[Any]:
+    """A plug-in that the user's own settings name needs no further leave."""
+    places = ("model", "block"), ("optimizer", "name")
+    typed = [layer.get(section, {}).get(key) for layer in layers for section, key in places]
+    return typed + ([allowed] if isinstance(allowed, str) else list(allowed))
+
+
 @dataclass(frozen=True)
 class Parent:
     stored: StoredModel
     origin: Origin
 
     @classmethod
-    def at(cls, location: PathLike, step: int | None) -> "Parent":
-        stored = open_model(location)
+    def at(cls, location: PathLike, step: int | None, config: Config) -> "Parent":
+        stored = open_model(location, allow_plugin=[config.model.block])
         if isinstance(stored, TrainedModel):
             kept = stored.folder.require_step(step)
             return cls(stored, Origin(stored.location, kept, step is not None))
@@ -103,7 +118,7 @@ class Parent:
 
 
 def embedding_donor(config: Config) -> StoredModel:
-    donor = open_model(str(config.train.embeddings_from))
+    donor = open_model(str(config.train.embeddings_from), allow_plugin=[config.model.block])
     if (width := donor.config.model.width) != config.model.width:
         raise InputError(
             f"The embeddings of {config.train.embeddings_from} have width {width}, but "

@@ -10,6 +10,7 @@ from quillax.config import Config, Remat
 from quillax.errors import InputError
 from quillax.model import Transformer, flops_per_token
 from quillax.model.kernels.hardware import Device
+from quillax.model.transformer import MAX_UNROLLED_LAYERS
 from quillax.train.memory import MemoryModel
 from quillax.train.step import TrainState, abstract_state
 
@@ -60,10 +61,6 @@ class Plan:
         shape = self.micro_batches, self.rows, self.row_length
         return jax.ShapeDtypeStruct(shape, "int32", sharding=placed)
 
-    @property
-    def shardings(self) -> TrainState:
-        return jax.tree.map(lambda leaf: leaf.sharding, self.state)
-
     @classmethod
     def choose(cls, config: Config, model: Transformer, device: Device) -> "Plan":
         """The least recomputation that fits and covers its traffic, in the largest pieces."""
@@ -72,9 +69,11 @@ class Plan:
         state = abstract_state(model, config.optimizer, mesh)
         copies, memory = sharding.shards(mesh, "batch"), MemoryModel(config, model, state)
         per_device = -(-config.train.batch_size // copies)
-        policies: list[Remat] = (
-            [config.train.remat] if config.train.remat else ["none", "products", "full"]
-        )
+        policies: list[Remat] = ["none", "products", "full"]
+        if config.train.remat:
+            policies = [config.train.remat]
+        elif device.platform == "cpu" and config.model.layers > MAX_UNROLLED_LAYERS:
+            del policies[0]  # There, stacking a scan's small results costs more than redoing them.
         options = [
             (remat, micro, -(-per_device // micro))
             for remat in policies

@@ -1,6 +1,7 @@
 """The state that a run begins with: new, another model's, or a mixture of the two."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -10,12 +11,13 @@ from quillax.config import OptimizerConfig
 from quillax.console import log
 from quillax.interop.stored import open_model
 from quillax.model import Params, Transformer, initial_params
+from quillax.model.kernels import PROGRAMS_KEPT
 from quillax.model.weights import map_weights, overlaid
 from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.run_folder import Run, RunFolder
 from quillax.train.origin import embedding_donor
 from quillax.train.plan import Plan
-from quillax.train.step import TrainState, key_data, random_key, state_from
+from quillax.train.step import TrainState, key_data, random_key, state_from, state_shardings
 
 
 def first_state(run: Run, plan: Plan) -> tuple[int, TrainState]:
@@ -32,16 +34,20 @@ def first_state(run: Run, plan: Plan) -> tuple[int, TrainState]:
             restored = Checkpoints(parent).restore(plan.state._asdict(), step)
             assert restored is not None
             return step, TrainState(**restored[1])
-        given = open_model(origin.run, origin.step).params(mesh)
+        given = open_model(origin.run, origin.step, [config.model.block]).params(mesh)
     elif config.train.embeddings_from:
         given = {"embedding": _donated_table(run, model, mesh)}
-    start = functools.partial(_started, model, config.optimizer)
     # Only whole weights can lend their memory to the state.
     is_whole = origin and config.model.positions != "learned"
-    program = model.kernels.jit(
-        start, out_shardings=plan.shardings, donate_argnums=(0,) * bool(is_whole)
-    )
+    program = _program(model, config.optimizer.without_schedule(), donate=bool(is_whole))
     return 0, program(given, key_data(config.train.seed))
+
+
+@functools.lru_cache(PROGRAMS_KEPT)
+def _program(model: Transformer, config: OptimizerConfig, *, donate: bool) -> Any:
+    start = functools.partial(_started, model, config)
+    placed = state_shardings(model, config)
+    return model.kernels.jit(start, out_shardings=placed, donate_argnums=(0,) * donate)
 
 
 def _started(

@@ -99,6 +99,12 @@ def state_from(model: Transformer, config: OptimizerConfig, params: Params) -> T
     return TrainState(params, make_optimizer(model, config, 0, 0).init(moving), jnp.int32(0))
 
 
+def state_shardings(model: Transformer, config: OptimizerConfig) -> TrainState:
+    assert model.kernels.mesh is not None
+    state = abstract_state(model, config, model.kernels.mesh)
+    return jax.tree.map(lambda leaf: leaf.sharding, state)
+
+
 def abstract_state(model: Transformer, config: OptimizerConfig, mesh: AnyMesh) -> TrainState:
     """The state's shapes and shardings. Optimizer state lies where its parameter does."""
     params = abstract_params(model, mesh)

@@ -136,7 +136,7 @@ class Trainer:
                 raise InputError("--from-step needs --from, the run to branch from.")
             return None
         if not earlier:
-            return Parent.at(self.from_model, self.from_step)
+            return Parent.at(self.from_model, self.from_step, self.config)
         origin = earlier.history.origin
         if origin is None or self.from_step != (origin.step if origin.is_branch else None):
             was = f"step {origin.step} of {origin.run}" if origin else "nothing"

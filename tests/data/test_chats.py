@@ -13,7 +13,7 @@ from quillax.data.batches import Batches
 from quillax.data.chat_corpus import open_data
 from quillax.data.chat_template import chat_ids, with_template
 from quillax.data.conversations import examples
-from quillax.data.packing import packed
+from quillax.data.packing import packed, tightly_packed
 from tests.helpers import chat, toy_config, write_lines
 
 BYTES = quillax.load_tokenizer("bytes")
@@ -144,9 +144,10 @@ def test_a_bad_record_is_refused_by_line(tmp_path, record, message):
         opened(write_lines(tmp_path / "a.jsonl", [{"messages": chat("a", "b")}, record]))
 
 
+@pytest.mark.parametrize("pack", [packed, tightly_packed])
 @given(st.lists(st.integers(1, 10)))
-def test_packing_keeps_everything_and_leaves_no_two_rows_that_would_fit_in_one(lengths):
-    rows = packed(lengths, 10)
+def test_packing_keeps_everything_and_leaves_no_two_rows_that_would_fit_in_one(pack, lengths):
+    rows = list(pack(lengths, 10))
     sizes = sorted(sum(lengths[number] for number in row) for row in rows)
     assert sorted(itertools.chain(*rows)) == list(range(len(lengths)))
     assert all(size <= 10 for size in sizes)

@@ -2,6 +2,7 @@ import collections
 import itertools
 import threading
 
+import jax
 import numpy as np
 import pytest
 
@@ -243,6 +244,7 @@ def test_a_model_split_over_devices_gives_the_same_tokens(random_model, precisio
 
 
 def test_new_lengths_and_settings_compile_nothing(random_model, compilations):
+    jax.clear_caches()
     model = quillax.load(random_model.folder)
     model.generate("x" * 5, max_tokens=1), model.generate("w" * 60, max_tokens=1)
     assert any("decode" in message for message in compilations())

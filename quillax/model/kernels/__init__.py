@@ -2,6 +2,6 @@
 
 from quillax.model.kernels.attention import Mask
 from quillax.model.kernels.choice import Kernels
-from quillax.model.kernels.hardware import set_up
+from quillax.model.kernels.hardware import PROGRAMS_KEPT, set_up
 
-__all__ = ["Kernels", "Mask", "set_up"]
+__all__ = ["PROGRAMS_KEPT", "Kernels", "Mask", "set_up"]

@@ -27,6 +27,8 @@ _KNOWN = {
 }
 
 COMPILE_CACHE_BYTES = 2**31
+PROGRAMS_KEPT = 16
+"""Of each kind, in memory, so that the runs of a sweep are traced once for each shape."""
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 

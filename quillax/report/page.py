@@ -1,0 +1,90 @@
+"""One HTML file about runs, which needs nothing else."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from upath import UPath
+
+from quillax.errors import InputError, suggest
+from quillax.files import PathLike, as_path, atomic_writer, reading, writing
+from quillax.report import figures
+from quillax.report.drawing import drawn
+from quillax.scaling import comparison, fitting
+from quillax.scaling.law import Fitter
+from quillax.scaling.points import points_of
+from quillax.scaling.runs import Summary, read_runs
+from quillax.scaling.spreadsheets import as_csv
+
+FORMATS = ("pdf", "png", "svg")
+MAX_SAMPLES = 12
+_SIGNATURE = b'<meta name="generator" content="Quillax">'
+
+
+def write_report(
+    locations: PathLike | Sequence[PathLike],
+    out: PathLike,
+    figures_folder: PathLike | None = None,
+    figure_format: str = "pdf",
+) -> list[str]:
+    """Write the page, and if asked each figure with its CSV. Returns the files' names."""
+    import jinja2
+
+    if figure_format not in FORMATS:
+        raise InputError(
+            f"figure-format cannot be {figure_format}. {suggest(figure_format, FORMATS)}"
+        )
+    with reading(target := as_path(out)):
+        if target.is_dir() or (
+            target.exists() and _SIGNATURE not in (target.fs.head(target.path) or _SIGNATURE)
+        ):
+            raise InputError(f"{target} is not an earlier report. Name a new file.")
+    runs = read_runs(locations)
+    scaling, law = _scaling(runs)
+    shown = [*scaling, *figures.curves(runs)]
+    groups = comparison.compared(runs) if len(runs) > 1 else []
+
+    environment = jinja2.Environment(autoescape=True, finalize=_readable)
+    page = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8")).render(
+        runs=runs,
+        law=law,
+        groups=groups,
+        columns=[key for key in groups[0] if any(row[key] for row in groups)] if groups else [],
+        images=[(each.title, base64.b64encode(drawn(each, "svg")).decode()) for each in shown],
+        samples=sorted(
+            (run for run in runs if run.result and run.result.sample),
+            key=lambda run: getattr(run.result, "val_bits_per_byte", None) or 0,
+        )[:MAX_SAMPLES],
+    )
+    files: dict[UPath, bytes] = {target: page.encode(errors="replace")}
+    for figure in shown if figures_folder is not None else []:
+        stem = as_path(figures_folder or "") / figure.name
+        files[stem.with_suffix(f".{figure_format}")] = drawn(figure, figure_format)
+        files[stem.with_suffix(".csv")] = as_csv(figure.rows()).encode("utf-8-sig", "replace")
+    for path, content in files.items():
+        with writing(path), atomic_writer(path) as file:
+            file.write(content)
+    return [str(path) for path in files]
+
+
+def _scaling(runs: Sequence[Summary]) -> tuple[list[figures.Figure], fitting.Fit | str | None]:
+    """The figures that these runs allow, and their law or why there is none."""
+    found: list[figures.Figure] = []
+    if len({(run.config.model.width, run.config.model.layers) for run in runs}) < 3:
+        return found, None
+    try:
+        points = points_of(runs)
+        found += figures.parabolas(points)
+        fitter = Fitter(points.parameters, points.tokens, points.loss)
+        resampled = fitter.resampled(fitting.BOOTSTRAP_FITS)
+        law = fitting.described(points, fitter.law, resampled)
+    except InputError as refusal:
+        return found, str(refusal)
+    return [*found, figures.frontier_figure(points, fitter.law, resampled)], law
+
+
+def _readable(value: Any) -> Any:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "" if value is None else f"{value:,}" if type(value) is int else value

@@ -1,0 +1,1 @@
+"""Scaling experiments: cells.py plans runs, sweep.py trains them, and the rest reads them."""

@@ -1,0 +1,125 @@
+"""Many runs from one command. They share one process, and so their data and their programs."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from upath import UPath
+
+from quillax.config import ClusterConfig, Config
+from quillax.console import log
+from quillax.data.corpus import vocabulary_size
+from quillax.errors import DivergedError, InputError
+from quillax.files import SWEEP_MARKER, PathLike, as_path, claim_folder, write_record, writing
+from quillax.presets import DEFAULT_PRESET
+from quillax.saved.run_folder import RunFolder
+from quillax.scaling import cells
+from quillax.scaling.cells import Cell, Layer
+from quillax.train import resume
+from quillax.train.trainer import Trainer
+
+Row = dict[str, Any]
+
+# Under a job array, each task is a job of its own.
+_ALONE = ClusterConfig(num_processes=1)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Every point of `grid`, at each budget of `flops` or else with each of `cooldowns`.
+
+    `settings` are layers over the preset, as `Config.updated` takes them.
+    """
+
+    folder: PathLike
+    settings: Sequence[Layer] = ()
+    grid: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    flops: Sequence[float] = ()
+    cooldowns: Sequence[float] = ()
+    preset: str = DEFAULT_PRESET
+
+    @functools.cached_property
+    def tasks(self) -> list[list[Cell]]:
+        """Runs that must be trained together: one cell, or a trunk after its cooldowns."""
+        if not (self.grid or self.flops or self.cooldowns):
+            raise InputError("Give --grid KEY=A,B or --flops C1,C2, to say what varies.")
+        if self.flops and self.cooldowns:
+            raise InputError("--flops and --cooldowns each set the budget. Give one.")
+        base, found = Config.from_preset(self.preset), []
+        for point in cells.grid_points(self.grid):
+            if not (self.flops or self.cooldowns):
+                found.append([cells.make_cell(base, self.settings, point)])
+                continue
+            cell = cells.make_cell(base, self.settings, point)
+            size = vocabulary_size(cell.config.data)
+            if self.cooldowns:
+                found.append(cells.with_cooldowns(cell, self.cooldowns, size))
+            for budget in sorted(set(self.flops)):
+                found += [
+                    [each] for each in cells.isoflop_cells(base, self.settings, point, budget, size)
+                ]
+        return found
+
+    def dry_run(self) -> list[Row]:
+        """Each run's cost. A cooldown's FLOPs leave out what it shares with its trunk."""
+        rows = []
+        for index, task in enumerate(self.tasks):
+            for cell in task:
+                cost = Trainer(cell.config, self._path(cell)).dry_run()
+                own = 1 - (cell.branch_step or 0) / cost.steps
+                sizes = {"parameters": cost.parameters, "steps": cost.steps, "tokens": cost.tokens}
+                epochs = cost.epochs and max(cost.epochs.values())
+                rows.append(
+                    {"index": index, "name": cell.name}
+                    | sizes
+                    | {"flops": cost.flops * own, "epochs": epochs}
+                )
+        return rows
+
+    def run(self, index: int | None = None) -> list[Row]:
+        """Train what is not finished, or only the task with this number."""
+        if index is not None and not 0 <= index < len(self.tasks):
+            raise InputError(f"index is {index}, but must be from 0 to {len(self.tasks) - 1}.")
+        chosen = list(enumerate(self.tasks)) if index is None else [(index, self.tasks[index])]
+        folder = as_path(self.folder)
+        claim_folder(folder, SWEEP_MARKER, "the sweep")
+        for cell in (cell for _, task in chosen for cell in task):
+            if earlier := RunFolder(self._path(cell)).existing_run():
+                resume.continued(cell.config, earlier)
+        if not chosen[0][1][0].config.data.paths:
+            raise InputError("No data was given. Name some text with --data.")
+        with writing(folder):
+            write_record(folder / SWEEP_MARKER, {"format_version": 1})
+
+        rows: list[Row] = []
+        for number, task in chosen:
+            for cell in task:
+                log.info(
+                    f"Run {len(rows) + 1} of {sum(len(each) for _, each in chosen)}: {cell.name}"
+                )
+                rows.append({"index": number, "name": cell.name} | self._train(cell, task[-1]))
+        return rows
+
+    def _train(self, cell: Cell, trunk: Cell) -> Row:
+        folder, source = RunFolder(self._path(cell)), RunFolder(self._path(trunk))
+        row: Row = dict.fromkeys(
+            ("status", "parameters", "tokens", "val_loss", "val_bits_per_byte")
+        )
+        needs_trunk = cell.branch_step and not (
+            folder.saved_steps() or cell.branch_step in source.saved_steps()
+        )
+        if folder.divergence() or (needs_trunk and source.divergence()):
+            return row | {"status": "diverged"}
+        try:
+            if needs_trunk:
+                Trainer(trunk.config, source.path, cluster=_ALONE).fit(cell.branch_step)
+            parent = source.path if cell.branch_step else None
+            result = Trainer(cell.config, folder.path, parent, cell.branch_step, _ALONE).fit()
+        except DivergedError as error:
+            log.warning(str(error).partition("\n")[0])
+            return row | {"status": "diverged"}
+        return {key: getattr(result, key, "finished") for key in row}
+
+    def _path(self, cell: Cell) -> UPath:
+        return as_path(self.folder) / cell.name
