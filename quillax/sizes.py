@@ -29,7 +29,7 @@ def shape_for(size: Any) -> dict[str, Any]:
 
 
 def batch_size_for(width: int, row_length: int) -> int:
-    """About a thousand tokens at width 64, and 200,000 at 2,048, in a round number of rows."""
-    rows = max(1.0, 1024 * (width / 64) ** 1.5 / row_length)
+    """About a thousand tokens up to width 64, and 200,000 at 2,048, in a round number of rows."""
+    rows = max(1.0, 1024 * max(1, width / 64) ** 1.5 / row_length)
     unit = 1 << max(0, int(rows).bit_length() - 3)
     return unit * round(rows / unit)

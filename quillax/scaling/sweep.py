@@ -23,6 +23,8 @@ Row = dict[str, Any]
 
 # Under a job array, each task is a job of its own.
 _ALONE = ClusterConfig(num_processes=1)
+# A small cell would spend as long on these as on training.
+_AT_THE_END = {"eval_every": 10**12, "save_every": 10**12}
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Sweep:
             raise InputError("Give --grid KEY=A,B or --flops C1,C2, to say what varies.")
         if self.flops and self.cooldowns:
             raise InputError("--flops and --cooldowns each set the budget. Give one.")
-        base, found = Config.from_preset(self.preset), []
+        base, found = Config.from_preset(self.preset, train=_AT_THE_END), []
         for point in cells.grid_points(self.grid):
             if not (self.flops or self.cooldowns):
                 found.append([cells.make_cell(base, self.settings, point)])

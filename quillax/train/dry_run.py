@@ -7,7 +7,6 @@ from jax.sharding import AbstractMesh, AxisType
 
 from quillax import sharding
 from quillax.config import Config, Remat
-from quillax.console import log
 from quillax.data.corpus import source_sizes, vocabulary_size
 from quillax.errors import InputError
 from quillax.interop.export import architecture
@@ -24,6 +23,8 @@ class Estimate:
     tokens: int
     epochs: dict[str, float] | None
     """By source, if data was given."""
+    epochs_are_exact: bool | None
+    """Text that is not prepared is judged by its files' sizes."""
     device: str
     mesh: dict[str, int]
     micro_batch_size: int
@@ -51,8 +52,6 @@ def estimate(config: Config, device_name: str | None = None) -> Estimate:
     sizes = source_sizes(config.data) if config.data.paths else []
     steps = count_steps(config, model, [size.tokens for size in sizes])
     tokens = steps * config.train.batch_size * config.row_length
-    if not all(size.is_exact for size in sizes):
-        log.info("Text that is not prepared was judged by its file sizes, so epochs are estimates.")
     shares = zip(sizes, config.data.shares, strict=False)
     return Estimate(
         parameters=parameter_count(model),
@@ -60,6 +59,7 @@ def estimate(config: Config, device_name: str | None = None) -> Estimate:
         steps=steps,
         tokens=tokens,
         epochs={size.name: tokens * share / max(1, size.tokens) for size, share in shares} or None,
+        epochs_are_exact=all(size.is_exact for size in sizes) if sizes else None,
         device=device.name,
         mesh=dict(mesh.shape),
         micro_batch_size=plan.micro_batch_size,
