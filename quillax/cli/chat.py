@@ -1,7 +1,6 @@
 """Talk to a model. Each line is a message; /clear starts again, and Ctrl-D or /exit ends."""
 
 import argparse
-import contextlib
 import sys
 from collections.abc import Iterator
 
@@ -17,7 +16,7 @@ from quillax.cli.flags import (
     text,
 )
 from quillax.console import log
-from quillax.errors import InputError
+from quillax.errors import InputError, Stopped
 from quillax.generate.options import Sampling
 from quillax.settings import settings_of
 
@@ -66,11 +65,13 @@ def _reply(
         print_json(completion := model.chat(messages, **options)[0])
         return completion.text
     pieces = []
-    # On a terminal, Ctrl-C cuts the reply short and the chat goes on.
-    with contextlib.suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
+    try:
         for piece in model.stream(messages, **options):
             pieces.append(piece)
             print(piece, end="", flush=True)
+    except KeyboardInterrupt as stop:  # On a terminal, Ctrl-C only cuts the reply short.
+        if isinstance(stop, Stopped) or not sys.stdin.isatty():
+            raise
     print(flush=True)
     return "".join(pieces)
 

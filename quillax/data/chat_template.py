@@ -3,6 +3,7 @@
 import datetime
 import functools
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -65,10 +66,17 @@ def checked(messages: Any) -> list[dict[str, Any]]:
     return result
 
 
-def chat_ids(tokenizer: Tokenizer, messages: Sequence[Message], *, reply: bool = True) -> list[int]:
+def chat_ids(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    *,
+    reply: bool = True,
+    date: datetime.date | None = None,
+) -> list[int]:
     """A conversation's ids. With `reply`, they end where the assistant's next turn begins.
 
     Only the template can make a special token: in a message, the spelling of one is cut in two.
+    Some templates write the `date`, which is by default today's.
     """
     if not tokenizer.usage.chat_template:
         raise InputError(
@@ -83,7 +91,7 @@ def chat_ids(tokenizer: Tokenizer, messages: Sequence[Message], *, reply: bool =
         }
         for each in messages
     ]
-    pieces = "".join(_rendered(tokenizer, safe, reply)).split(_CUT)
+    pieces = "".join(_rendered(tokenizer, safe, reply, date or datetime.datetime.now())).split(_CUT)
     return [
         token
         for number, piece in enumerate(pieces)
@@ -91,9 +99,11 @@ def chat_ids(tokenizer: Tokenizer, messages: Sequence[Message], *, reply: bool =
     ]
 
 
-def _rendered(tokenizer: Tokenizer, messages: Sequence[Message], reply: bool) -> Iterator[str]:
+def _rendered(
+    tokenizer: Tokenizer, messages: Sequence[Message], reply: bool, date: datetime.date
+) -> Iterator[str]:
     room = MAX_ADDED_CHARACTERS + sum(256 + 4 * len(message["content"]) for message in messages)
-    names = tokenizer.usage.names
+    names = tokenizer.usage.names | {"strftime_now": lambda layout: date.strftime(layout)}
     try:
         template = _compiled(tokenizer.usage.chat_template)
         for piece in template.generate(names, messages=messages, add_generation_prompt=reply):
@@ -102,6 +112,14 @@ def _rendered(tokenizer: Tokenizer, messages: Sequence[Message], reply: bool) ->
             yield piece
     except Exception as error:  # A template is a program, and can raise anything.
         raise InputError(f"The model's chat template failed: {error!s:.300}") from None
+
+
+def _product(a: Any, b: Any) -> Any:
+    """One repetition could fill the memory before any output is counted."""
+    sizes = (len(each) if isinstance(each, Sequence) else abs(each) for each in (a, b))
+    if math.prod(sizes) > MAX_ADDED_CHARACTERS:
+        raise ValueError("it writes far more than it is given")
+    return a * b
 
 
 @functools.lru_cache(8)
@@ -117,6 +135,7 @@ def _compiled(source: str) -> Any:
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     sandbox.globals["raise_exception"] = refuse
-    sandbox.globals["strftime_now"] = lambda layout: datetime.datetime.now().strftime(layout)
+    sandbox.intercepted_binops = frozenset(["*", "**"])
+    sandbox.binop_table |= {"*": _product, "**": lambda *_: refuse("it may not take powers")}
     # transformers' own `generation` block only marks the assistant's text.
     return sandbox.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation\b", r"\1with", source))

@@ -1,5 +1,6 @@
 """Conversations in OpenAI's, ShareGPT's and Alpaca's layouts, and which of their tokens count."""
 
+import datetime
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from quillax.text import described
 _LISTS = ("messages", "conversations", "conversation")
 _PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"))
 _SPEAKERS = {"human": "user", "gpt": "assistant"}
+# For templates that write one. With today's, a run could not resume tomorrow.
+_DATE = datetime.date(2025, 1, 1)
 
 
 class Example(NamedTuple):
@@ -88,8 +91,8 @@ def examples(tokenizer: Tokenizer, messages: Sequence[Message], longest: int) ->
     for number, message in enumerate(messages):
         if message["role"] != "assistant" or not number or message.get("weight") == 0:
             continue
-        prompt = chat_ids(tokenizer, messages[:number])
-        ids = chat_ids(tokenizer, messages[: number + 1], reply=False)
+        prompt = chat_ids(tokenizer, messages[:number], date=_DATE)
+        ids = chat_ids(tokenizer, messages[: number + 1], reply=False, date=_DATE)
         start = max(1, shared_length(prompt, ids))
         end = next((at for at in range(start, len(ids)) if ids[at] in special), None)
         ids = [*ids, tokenizer.stop_ids[0]] if end is None else ids[: end + 1]

@@ -63,7 +63,7 @@ class Slots:
 
     def seat(self, job: Job, cache: Cache, rows: int) -> None:
         """Give a slot to a job whose prompt is in `cache`, when `rows` are to run in all."""
-        self.fit(rows, len(job.ids))
+        self.fit(max(rows, len(self.jobs) + 1), len(job.ids))  # Even if it was just cancelled.
         free = [row for row, slot in enumerate(self.slots) if not slot.running]
         row = min(free, key=lambda row: len(self.slots[row].tokens))
         self.cache = self.caches.copied(cache, 0, len(job.ids) - 1, self.cache, row)

@@ -10,6 +10,7 @@ from typing import Any
 
 from quillax.config import Config
 from quillax.errors import InputError
+from quillax.files import shown
 from quillax.model import Kernels, Transformer, flops_per_token
 from quillax.sizes import LADDER
 from quillax.train.plan import count_steps
@@ -46,7 +47,7 @@ def _shortest(value: Any) -> str:
     try:
         number = float(value) if not isinstance(value, bool) else math.nan
     except (TypeError, ValueError):
-        return str(value)
+        return shown(value)  # A web address may hold a signature.
     if not math.isfinite(number) or (str(value).isdigit() and int(value) != number):
         return str(value).lower()
     spellings = (

@@ -12,7 +12,6 @@ from quillax.scaling import isoflop
 from quillax.scaling.law import EXPONENTS, Fitter, Law
 from quillax.scaling.points import Points, read_points
 from quillax.settings import Count, Positive, Setting
-from quillax.sizes import LADDER
 
 BOOTSTRAP_FITS = 1000
 HELD_OUT_SHARE = 0.2
@@ -28,7 +27,7 @@ class Prediction:
     loss: float
     intervals: dict[str, list[float]]
     size: int | None
-    """The nearest `model.size`, if the runs were ours."""
+    """The nearest `model.size`, if the runs followed that dial."""
     isoflop_parameters: float | None
 
 
@@ -96,14 +95,13 @@ def described(points: Points, law: Law, resampled: list[Law], budget: float | No
     prediction = None
     if budget:
         parameters, tokens, loss = frontier(points, [law], budget)[0]
-        width = None if points.widths is None else points.trend(points.widths, parameters)
         prediction = Prediction(
             budget,
             float(parameters),
             float(tokens),
             float(loss),
             _intervals(("parameters", "tokens", "loss"), frontier(points, resampled, budget)),
-            None if width is None else min(LADDER, key=lambda size: abs(np.log(size / width))),
+            points.nearest_size(parameters),
             sizes and sizes[0] * budget ** sizes[1],
         )
     return Fit(

@@ -9,6 +9,7 @@ from quillax.errors import InputError
 from quillax.files import PathLike, as_path, reading
 from quillax.scaling.runs import Summary, differing, read_runs
 from quillax.scaling.spreadsheets import read_columns
+from quillax.sizes import LADDER, shape_for
 
 MAX_POINTS = 5_000
 
@@ -27,7 +28,17 @@ class Points:
     flops: np.ndarray
     counting: str
     warnings: list[str]
-    widths: np.ndarray | None = None
+    sizes: list[int] | None = None
+    """Each run's `model.size`, if they all follow that dial."""
+
+    def nearest_size(self, parameters: float) -> int | None:
+        def bulk(size: int) -> int:
+            return shape_for(size)["layers"] * size**2
+
+        if self.sizes is None:
+            return None
+        wanted = self.trend(np.array([*map(bulk, self.sizes)]), np.array(parameters))
+        return min(LADDER, key=lambda size: abs(np.log(bulk(size) / wanted)))
 
     def trend(self, values: np.ndarray, parameters: np.ndarray) -> np.ndarray:
         """What these would be at other sizes, by a power law through the runs."""
@@ -85,11 +96,14 @@ def points_of(runs: Sequence[Summary]) -> Points:
         multiplied = (
             result.flops / result.tokens / 6 - model.layers * model.width * run.config.row_length
         )
-        return round(multiplied), result.tokens, result.val_loss, result.flops, model.width
+        return round(multiplied), result.tokens, result.val_loss, result.flops
 
-    parameters, tokens, loss, flops, widths = np.array([*map(row, scored)]).T
+    parameters, tokens, loss, flops = np.array([*map(row, scored)]).T
     counting = (
         "N counts the weights in matrix products: the head, but not the input embedding. FLOPs are "
         "D x 6 x (N + layers x width x context), which includes causal attention."
     )
-    return Points(parameters, tokens, loss, flops, counting, warnings, widths)
+    shapes = [(run.config.model.width, run.config.model.layers) for run in scored]
+    is_dialled = all(not w % 8 and shape_for(w)["layers"] == layers for w, layers in shapes)
+    sizes = [width for width, _ in shapes] if is_dialled else None
+    return Points(parameters, tokens, loss, flops, counting, warnings, sizes)

@@ -1,5 +1,6 @@
 import itertools
 import json
+import time
 
 import numpy as np
 import pyarrow.parquet
@@ -85,6 +86,7 @@ def test_a_message_never_makes_a_control_token(tokenizer, parts):
         ("{% include 'config.json' %}", "no loader"),
         ("{% for _ in range(99999) %}{{ 'x' * 999 }}{% endfor %}", "far more"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ 'x' * 99999999999 }}", "far more"),
         ("{% if %}", "template failed"),
         (None, "no chat template"),
     ],
@@ -92,6 +94,13 @@ def test_a_message_never_makes_a_control_token(tokenizer, parts):
 def test_a_template_cannot_leave_its_sandbox(template, message):
     with pytest.raises(quillax.InputError, match=message):
         chat_ids(BYTES.used_with(chat_template=template), chat("a"))
+
+
+def test_a_template_that_writes_the_date_gives_training_the_same_tokens_every_day():
+    template = "{{ strftime_now('%Y') }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer = BYTES.used_with(chat_template=template)
+    assert tokenizer.decode(chat_ids(tokenizer, chat("a"))) == time.strftime("%Ya")
+    assert next(examples(tokenizer, chat("a", "b"), 99)).ids == [*b"2025ab", 256]
 
 
 def test_an_epoch_holds_every_reply_once_and_chats_do_not_meet(tmp_path):

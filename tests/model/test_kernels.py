@@ -36,6 +36,15 @@ def test_bfloat16_products(kernel, shapes):
     assert_trees_close(actual, expected, 0.02)
 
 
+@pytest.mark.parametrize("rows", [1, 5, 33])
+def test_float32_products_on_the_cpu(rows):
+    actual, expected = (
+        forward_and_backward(kernel, *normal((rows, 24), (40, 24)))
+        for kernel in (matmul.float32_on_cpu, matmul.float32)
+    )
+    assert_trees_close(actual, expected, 1e-6)
+
+
 def test_cpu_products_are_bfloat16_in_both_directions():
     gradient = jax.grad(lambda a, b: (matmul.bfloat16_on_cpu(a, b) ** 2).sum(), (0, 1))
     program = jax.jit(gradient).lower(*normal((4, 8), (6, 8))).as_text()
@@ -70,6 +79,23 @@ def test_chunked_cross_entropy_equals_the_reference(logits_per_chunk):
     )
     assert_trees_close(actual, expected, 1e-5)
     assert_trees_close(cross_entropy.chunked(*arguments, targets, recipe), expected[0], 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 1, 1, 2)])
+def test_skipping_unscored_tokens_changes_nothing(shape, monkeypatch):
+    monkeypatch.setattr(Kernels, "logits_per_chunk", 400)
+    kernels, targets = Kernels(mesh=sharding.make_mesh(shape)), np.full((2, 20), UNSCORED)
+    targets[0, 3::2], targets[1, -1] = 7, 60
+    actual, expected = (
+        forward_and_backward(
+            lambda x, head, sparse=sparse: kernels.cross_entropy(
+                x, head, targets, 61, is_sparse=sparse
+            ),
+            *normal((2, 20, 16), (64, 16)),
+        )
+        for sparse in (True, False)
+    )
+    assert_trees_close(actual, expected, 1e-5)
 
 
 def test_chunked_cross_entropy_never_holds_all_the_logits():

@@ -57,7 +57,7 @@ def test_a_sweeps_fit_counts_attention_and_flags_what_it_should(tmp_path):
     best = fit.prediction
     width = (best.parameters / 24) ** 0.5
     assert best.tokens * 6 * (best.parameters + 2 * width * 64) == pytest.approx(1e14, rel=1e-3)
-    assert best.size == pytest.approx(width, rel=0.15)
+    assert best.size is None  # These runs do not follow the dial.
     assert "lost (diverged)" in fit.warnings[0]
     assert "1 runs repeated their data" in fit.warnings[1]
 
