@@ -12,7 +12,7 @@ from quillax.scaling.law import Law
 from quillax.scaling.points import Points
 from quillax.scaling.runs import Summary
 
-MAX_CURVE_POINTS = 400
+MAX_CURVE_POINTS = 100
 BEYOND_LARGEST = 10
 
 
@@ -57,7 +57,9 @@ def curves(runs: Sequence[Summary]) -> list[Figure]:
                 -1, 2
             )
             if len(pairs := pairs[np.isfinite(pairs).all(axis=1)]):
-                parts = np.array_split(pairs, min(len(pairs), MAX_CURVE_POINTS))
+                # Means over stretches that are equally long on the logarithmic axis.
+                edges = np.unique(np.geomspace(1, len(pairs), MAX_CURVE_POINTS).round().astype(int))
+                parts = np.split(pairs, edges[:-1])
                 x, y = np.array([part.mean(axis=0) for part in parts]).T
                 figure.series.append(Series(run.name, "line" if len(x) > 1 else "points", x, y))
     return [figure for figure in figures.values() if figure.series]
