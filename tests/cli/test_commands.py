@@ -4,6 +4,7 @@ import pty
 import subprocess
 import sys
 
+import msgspec
 import pytest
 
 import quillax
@@ -34,7 +35,9 @@ def test_a_file_of_prompts(tmp_path, trained_run, capsys):
     flags = ["--input", str(tmp_path / "in.jsonl"), "--top_k=5", "--seed", "1", "--json"]
     assert main(["generate", str(trained_run[0]), *flags]) == 0
     expected = quillax.load(trained_run[0]).generate(prompts, top_k=5, seed=1)
-    assert list(map(json.loads, capsys.readouterr().out.splitlines())) == list(map(vars, expected))
+    assert list(map(json.loads, capsys.readouterr().out.splitlines())) == list(
+        map(msgspec.to_builtins, expected)
+    )
 
 
 def test_a_terminal_gets_a_bar(tmp_path, text_file):

@@ -84,7 +84,7 @@ def test_isolated_documents(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", ["abcdefghij"[:n] for n in range(1, 11)] * 9)
     config = toy_config(data={"isolate_documents": True})
     tokens, _ = Batches(corpus(path, validation=0), config).at(1)
-    for ids, positions, segments in zip(*tokens, strict=True):
+    for ids, positions, segments in zip(*tokens[:3], strict=True):
         for segment in set(segments):
             assert positions[segments == segment].tolist() == list(
                 range((segments == segment).sum())

@@ -14,7 +14,8 @@ from quillax.cli import main
 from quillax.data import documents
 from quillax.data.bulk_encoder import BulkEncoder
 from quillax.data.corpus import open_tokens
-from quillax.data.tokenizer import LLAMA3_PATTERN, RESERVED, STOCK_SIZES
+from quillax.data.tokenizer import LLAMA3_PATTERN, RESERVED
+from quillax.data.vocabularies import STOCK_SIZES
 from tests.data.helpers import BYTES, all_tokens, prepare, read
 
 HARD = [

@@ -31,7 +31,7 @@ def test_packed_and_shared_prompts_score_as_they_do_alone(random_model):
 def test_multiple_choice_metrics(random_model, tmp_path):
     rng = np.random.default_rng(0)
     words = [
-        ["".join(rng.choice([*"abcde"], rng.integers(1, 6))) for _ in range(4)] for _ in range(30)
+        [c * rng.integers(1, 6) for c in map(str, rng.permutation([*"abcd"]))] for _ in range(30)
     ]
     items = [{"query": query, "choices": choices, "gold": 1} for query, *choices in words]
     scores = np.array(

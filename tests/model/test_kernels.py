@@ -89,7 +89,7 @@ def test_skipping_unscored_tokens_changes_nothing(shape, monkeypatch):
     actual, expected = (
         forward_and_backward(
             lambda x, head, sparse=sparse: kernels.cross_entropy(
-                x, head, targets, 61, is_sparse=sparse
+                x, head, jnp.asarray(targets), 61, is_sparse=sparse
             ),
             *normal((2, 20, 16), (64, 16)),
         )

@@ -19,7 +19,7 @@ def items(task):
         return " ".join(rng.choices(WORDS, k=rng.randint(1, most)))
 
     def item():
-        texts = [words() for _ in range(4)]
+        texts = [f"{first} {words()}" for first in rng.sample(WORDS, 4)]  # No two tie.
         return {
             "hellaswag": {
                 "activity_label": words(),

@@ -50,7 +50,10 @@ def batch(seed, plan):
 def gradients_and_losses(shape, variant="default", remat="none", steps=10):
     config, plan = planned(shape, model=VARIANTS[variant], train={"remat": remat})
     state = state_from(plan.model, config.optimizer, random_params(plan.model))
-    state, inputs = jax.device_put(state, plan.shardings), StepInputs.at(config, 1, 10)
+    state, inputs = (
+        jax.device_put(state, jax.tree.map(lambda leaf: leaf.sharding, plan.state)),
+        StepInputs.at(config, 1, 10),
+    )
     gradient = plan.model.kernels.jit(functools.partial(loss_and_gradients, plan.model))
     gradients = jax.device_get(gradient(state.params, batch(0, plan), inputs.key)[1])
     # Softmax ignores a bias on keys, so its gradient is rounding error alone.

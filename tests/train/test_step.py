@@ -97,7 +97,7 @@ def test_muon_equals_optax():
     ours = three_updates(make_optimizer(model, config, 0.01, 0), model)["blocks"]
     # optax corrects its momentum's bias, so it gets ours and is left to orthogonalise and scale.
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
-    numbers = map_weights(lambda weight: axes if len(weight.shape) == 3 else None, model)
+    numbers = jax.tree.map(lambda x: axes if x.ndim == 3 else None, random_params(model))
     muon = optax.contrib.muon(0.01, beta=0, muon_weight_dimension_numbers=numbers)
     theirs = three_updates(optax.chain(optax.trace(0.9, nesterov=True), muon), model)["blocks"]
     assert_trees_close(ours["mlp"], theirs["mlp"], 1e-4)

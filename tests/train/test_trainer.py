@@ -116,6 +116,7 @@ def test_a_changed_run_is_refused(tmp_path, trained_run, text_file):
 def test_runs_that_differ_in_rate_length_and_seed_share_a_program(tmp_path, text_file):
     hits = []
     fit(tmp_path / "first", text_file, train={"steps": 3})
+    jax.clear_caches()  # As in a new process.
     jax.monitoring.register_event_listener(listener := lambda event, **_: hits.append(event))
     try:
         other = {"train": {"steps": 5, "seed": 9}, "optimizer": {"learning_rate": 0.003}}
