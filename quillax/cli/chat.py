@@ -5,16 +5,8 @@ import sys
 from collections.abc import Iterator
 
 import quillax
-from quillax.cli.flags import (
-    Flags,
-    add_action,
-    add_model,
-    add_settings,
-    given,
-    opened,
-    print_json,
-    text,
-)
+from quillax.cli.flags import Flags, add_action, add_model, add_settings, given, opened, text
+from quillax.cli.output import print_json
 from quillax.console import log
 from quillax.errors import InputError, Stopped
 from quillax.generate.options import Sampling

@@ -3,7 +3,8 @@
 import argparse
 
 import quillax
-from quillax.cli.flags import Flags, add_action, print_json, print_table
+from quillax.cli.flags import Flags, add_action
+from quillax.cli.output import print_json, print_table
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

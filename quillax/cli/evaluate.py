@@ -11,8 +11,8 @@ from quillax.cli.flags import (
     count,
     given,
     opened,
-    print_result,
 )
+from quillax.cli.output import print_result
 from quillax.config import DataConfig
 from quillax.errors import InputError
 from quillax.evaluate.options import TaskOptions

@@ -3,7 +3,8 @@
 import argparse
 
 import quillax
-from quillax.cli.flags import MODEL_HELP, Flags, add_action, add_settings, given, print_result
+from quillax.cli.flags import MODEL_HELP, Flags, add_action, add_settings, given
+from quillax.cli.output import print_result
 from quillax.config import ExportOptions
 
 

@@ -3,7 +3,8 @@
 import argparse
 
 import quillax
-from quillax.cli.flags import Flags, add_action, count, print_json, print_table
+from quillax.cli.flags import Flags, add_action, count
+from quillax.cli.output import print_json, print_table
 from quillax.console import log
 
 

@@ -3,16 +3,8 @@
 import argparse
 
 from quillax.bulk import complete_file
-from quillax.cli.flags import (
-    Flags,
-    add_action,
-    add_model,
-    add_settings,
-    given,
-    opened,
-    print_json,
-    text,
-)
+from quillax.cli.flags import Flags, add_action, add_model, add_settings, given, opened, text
+from quillax.cli.output import print_json
 from quillax.errors import InputError
 from quillax.generate.options import Sampling
 

@@ -11,14 +11,12 @@ from quillax.cli.flags import (
     add_sections,
     add_settings,
     count,
-    escaped,
     given,
     layers,
     numbers,
-    print_json,
-    print_table,
     text,
 )
+from quillax.cli.output import escaped, print_json, print_table
 from quillax.config import DataConfig
 from quillax.errors import InputError
 from quillax.presets import DEFAULT_PRESET

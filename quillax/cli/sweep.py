@@ -3,16 +3,8 @@
 import argparse
 
 import quillax
-from quillax.cli.flags import (
-    Flags,
-    add_action,
-    add_preset,
-    add_sections,
-    layers,
-    numbers,
-    print_json,
-    print_table,
-)
+from quillax.cli.flags import Flags, add_action, add_preset, add_sections, layers, numbers
+from quillax.cli.output import print_json, print_table
 from quillax.errors import InputError
 from quillax.presets import DEFAULT_PRESET
 

@@ -3,7 +3,8 @@
 import argparse
 
 import quillax
-from quillax.cli.flags import Flags, add_action, add_data, count, given, print_result
+from quillax.cli.flags import Flags, add_action, add_data, count, given
+from quillax.cli.output import print_result
 from quillax.config import DataConfig
 
 

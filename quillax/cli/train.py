@@ -15,8 +15,8 @@ from quillax.cli.flags import (
     count,
     given,
     layers,
-    print_result,
 )
+from quillax.cli.output import print_result
 from quillax.config import ClusterConfig, Config
 from quillax.errors import InputError
 from quillax.presets import DEFAULT_PRESET, read_preset

@@ -12,7 +12,7 @@ from quillax.config import Config
 from quillax.errors import InputError
 from quillax.files import shown
 from quillax.model import Kernels, Transformer, flops_per_token
-from quillax.sizes import LADDER
+from quillax.sizes import LADDER, shape_for
 from quillax.train.plan import count_steps
 
 Layer = Mapping[str, Any]
@@ -35,11 +35,9 @@ class Cell:
         """Its folder. It depends on nothing else in the sweep, so a grid can be widened later."""
         full = ",".join(f"{key}={_shortest(value)}" for key, value in sorted(self.changes.items()))
         safe = re.sub(r"[^\w.,=+-]", "_", full, flags=re.ASCII)[:150]
-        return (
-            safe
-            if safe == full
-            else f"{safe}-{hashlib.sha256(ascii(full).encode()).hexdigest()[:8]}"
-        )
+        if safe == full:
+            return safe
+        return f"{safe}-{hashlib.sha256(ascii(full).encode()).hexdigest()[:8]}"
 
 
 def _shortest(value: Any) -> str:
@@ -82,7 +80,10 @@ def make_cell(base: Config, settings: Sequence[Layer], changes: dict[str, Any]) 
     """A cell's own changes come last, except that the user's settings outrank its size dial."""
     dial = {key: value for key, value in changes.items() if key == "model.size"}
     rest = {key: value for key, value in changes.items() if key not in dial}
-    return Cell(changes, base.updated(as_layer(dial), *settings, as_layer(rest)))
+    config = base.updated(as_layer(dial), *settings, as_layer(rest))
+    if dial and config.model.width != shape_for(dial["model.size"])["width"]:
+        raise InputError("This sweep chooses the widths. To name them, use --grid model.size=A,B.")
+    return Cell(changes, config)
 
 
 def isoflop_cells(
@@ -91,13 +92,10 @@ def isoflop_cells(
     """Sizes around the one that would see the usual number of tokens for each parameter."""
 
     def at(size: int) -> Cell:
-        cell = make_cell(base, settings, changes | {"model.size": size, "train.flops": flops})
-        if cell.config.model.width != size:
-            raise InputError("--flops chooses the widths. To name them, use --grid model.size=A,B.")
-        return cell
+        return make_cell(base, settings, changes | {"model.size": size, "train.flops": flops})
 
     if "model.size" in changes:
-        yield at(int(make_cell(base, (), {"model.size": changes["model.size"]}).config.model.width))
+        yield at(changes["model.size"])
         return
     cells = []
     for size in LADDER:

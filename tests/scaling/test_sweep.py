@@ -121,6 +121,7 @@ def test_isoflop_cells_spend_their_budgets_around_twenty_tokens_a_parameter(tmp_
         (["--flops=1e6"], "too little"),
         (["--flops=nan"], "train.flops cannot"),
         (["--flops=1e12", "--model.width=64"], "chooses the widths"),
+        (["--grid", "model.size=32,64", "--size=64"], "chooses the widths"),
     ],
 )
 def test_a_bad_sweep_is_refused_before_it_starts(text_file, tmp_path, capsys, flags, message):

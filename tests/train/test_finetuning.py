@@ -9,7 +9,9 @@ import pytest
 
 import quillax
 from quillax.cli import main
+from quillax.inspection import batch_of
 from tests.helpers import (
+    GPT2,
     assert_same_run,
     assert_trees_close,
     chat,
@@ -21,6 +23,7 @@ from tests.helpers import (
     write_lines,
 )
 from tests.numpy_model import numpy_logits, token_losses
+from tests.serve.test_server import client_for, serving
 
 ANSWERS = {"cat": "meow", "dog": "woof woof", "cow": "moo", "fox": "春?"}
 
@@ -78,6 +81,15 @@ def test_learned_replies_come_back_and_stop_even_after_export(
             (reply,) = model.chat(chat(question), temperature=0)
             assert (reply.text, reply.finish_reason) == (answer, "stop")
 
+    with serving(model) as url:
+        create = client_for(url).chat.completions.create
+        served = create(model="any", messages=chat("dog"), temperature=0)
+    (choice,) = served.choices
+    assert (choice.message.content, choice.finish_reason) == ("woof woof", "stop")
+    trained = [row.token_ids for row in batch_of(tmp_path / "run", 1)]
+    assert [*model.chat_ids(chat("dog")), *b"woof woof", 258] in trained
+    assert served.usage.prompt_tokens == len(model.chat_ids(chat("dog")))
+
     capsys.readouterr()
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"cat\n\n/clear\nfox\r\ncow\n")))
     assert main(["chat", str(tmp_path / "run"), "--temperature=0"]) == 0
@@ -115,8 +127,6 @@ def test_lora_moves_only_adapters_resumes_shards_and_merges(random_model, chats,
 
 
 def test_an_imported_model_learns_text_and_keeps_its_context(text_file, tmp_path, capsys):
-    from tests.helpers import GPT2
-
     random_run(tmp_path / "random", **GPT2)
     quillax.export(tmp_path / "random", tmp_path / "hf")
     settings = {"train": {"steps": 10, "sequence_length": 16}}
