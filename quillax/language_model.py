@@ -186,7 +186,10 @@ class LanguageModel:
         encoded: list[Any] = [
             tasks.encoded_pair(self.tokenizer, prompt, ending)
             if isinstance(prompt, str) and isinstance(ending, str)
-            else [self.prompt_ids(each, limited=False) for each in (prompt, ending)]
+            else (
+                self.prompt_ids(prompt, limited=False) or [self.tokenizer.end_of_text],
+                self.prompt_ids(ending, limited=False),
+            )
             for prompt, ending in pairs
         ]
         with progress("scoring", max(1, len(pairs))) as report:

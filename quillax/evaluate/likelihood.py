@@ -12,7 +12,6 @@ from jaxtyping import Array
 
 from quillax.batch import Tokens
 from quillax.data.packing import tightly_packed
-from quillax.errors import InputError
 from quillax.model import Params, Transformer
 
 SHORTEST_ROW, TOKENS_AT_ONCE, TARGETS_AT_ONCE = 384, 1152, 64
@@ -78,18 +77,11 @@ class Likelihoods:
                 tokens, places = _laid_out(rows[start : start + count], count, length)
                 hidden = np.asarray(self._hidden(params, tokens))
                 yield from ((number, id, hidden[row, at]) for number, id, row, at in places)
-                report(done := done + len({number for number, *_ in places}))
+                report(done := min(len(pairs), done + len({number for number, *_ in places})))
 
     def _trees(self, pairs: Sequence[Pair]) -> Iterator[_Tree]:
         tree = None
-        for number, (beginning, ending) in enumerate(pairs):
-            if len(ending) > self.context:
-                raise InputError(
-                    f"An ending has {len(ending):,} tokens, but the model's context is "
-                    f"{self.context:,}."
-                )
-            if not ending:
-                continue
+        for number, beginning, ending in self._fitting(pairs):
             trunk = list(beginning[len(ending) - 1 - self.context :])
             if tree and (tree.trunk != trunk or tree.size > 2 * self.context):
                 yield tree
@@ -98,6 +90,13 @@ class Likelihoods:
             tree.endings.append((number, ending))
         if tree:
             yield tree
+
+    def _fitting(self, pairs: Sequence[Pair]) -> Iterator[tuple[int, Sequence[int], Sequence[int]]]:
+        """An ending that is longer than the context is scored half a context at a time."""
+        for number, (beginning, ending) in enumerate(pairs):
+            size = self.context if len(ending) <= self.context else max(1, self.context // 2)
+            for at in range(0, len(ending), size):
+                yield number, [*beginning, *ending[:at]], ending[at : at + size]
 
 
 def _row_length(size: int) -> int:

@@ -28,6 +28,18 @@ def test_packed_and_shared_prompts_score_as_they_do_alone(random_model):
     assert random_model.likelihoods([([104, 105], [greedy])])[0].is_greedy
 
 
+def test_an_ending_longer_than_the_context_and_an_empty_prompt(random_model):
+    ending = "abcdefghij" * 7
+    expected = sum(
+        likelihood(random_model, "q" + ending[:at], ending[at : at + 32])[0] for at in (0, 32, 64)
+    )
+    long, bare = random_model.likelihoods([("q", ending), ([], [97])])
+    assert long.log_probability == pytest.approx(expected, abs=1e-3)
+    assert -bare.log_probability == pytest.approx(
+        token_losses(random_model.reference([256]), [97])[0], abs=1e-4
+    )
+
+
 def test_multiple_choice_metrics(random_model, tmp_path):
     rng = np.random.default_rng(0)
     words = [
