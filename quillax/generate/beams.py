@@ -50,7 +50,8 @@ def search(programs: Programs, prompt: Sequence[int], options: Sampling) -> list
         position = len(job.ids) + made - 1
         cache, logprobs = programs.beam_step(cache, parents, rows.history, position, rows.penalties)
 
-        totals = np.asarray(logprobs)[: len(beams)] + np.float32([[b.logprob] for b in beams])
+        so_far = np.array([beam.logprob for beam in beams], np.float32)
+        totals = np.asarray(logprobs)[: len(beams)] + so_far[:, None]
         totals[:, banned] = -np.inf
         candidates = [
             _Beam(float(totals[parent, token]), [*beams[parent].ids, token], parent)

@@ -5,7 +5,6 @@ whole range. So both sides are first turned by the same orthogonal matrix, which
 as it was and spreads each outlier over a block of channels (QuaRot; Ashkboos et al. 2024).
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -25,9 +24,9 @@ class Quantized(NamedTuple):
 
 def quantized(matrix: Float[Array, "rows inputs"]) -> Quantized:
     size = math.gcd(BLOCK, matrix.shape[1])
-    hadamard = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * (size.bit_length() - 1), np.eye(1))
+    hadamard = (-1.0) ** np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) / size**0.5
     blocks = matrix.astype(jnp.float32).reshape(-1, size)
-    turned = (blocks @ np.float32(hadamard / size**0.5)).reshape(matrix.shape)
+    turned = (blocks @ hadamard.astype(np.float32)).reshape(matrix.shape)
     scales = jnp.maximum(jnp.abs(turned).max(axis=1) / 127, 1e-30)
     return Quantized(jnp.round(turned / scales[:, None]).astype(jnp.int8), scales)
 
