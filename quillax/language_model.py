@@ -157,7 +157,9 @@ class LanguageModel:
     def chat_ids(self, messages: Sequence[Message], *, limited: bool = True) -> list[int]:
         """The prompt for the assistant's next turn."""
         ids = chat_template.chat_ids(self.tokenizer, chat_template.checked(messages))
-        return self.prompt_ids(ids, "The conversation", limited=limited)
+        if limited:
+            check_prompt(ids, self.context, "The conversation")
+        return ids
 
     def evaluate(
         self,

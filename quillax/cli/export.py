@@ -5,7 +5,7 @@ import argparse
 import quillax
 from quillax.cli.flags import MODEL_HELP, Flags, add_action, add_settings, given
 from quillax.cli.output import print_result
-from quillax.config import ExportOptions
+from quillax.interop.options import ExportOptions
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -17,11 +17,7 @@ class Drafter:
         after, matched = np.arange(1, len(history)), 0
         while matched < LONGEST_MATCH:
             places = after[after > matched]
-            places = (
-                places[history[places - matched - 1] == history[-matched - 1]]
-                if len(places)
-                else places
-            )
+            places = places[history[places - matched - 1] == history[-matched - 1]]
             if not len(places):
                 break
             after, matched = places, matched + 1

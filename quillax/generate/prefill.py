@@ -27,7 +27,7 @@ class Prefill:
 
     def advance(self) -> int:
         """Read one chunk, and return its length."""
-        # A chunk may be up to half padding, since a pass has a cost however short it is.
+        # A chunk may be up to a third padding, since a pass has a cost however short it is.
         length = max(n for n in CHUNK_LENGTHS if n <= max(CHUNK_LENGTHS[0], 1.5 * self.left))
         count, ids = min(length, self.left), self.job.ids[self.done :]
         chunk = np.full((3, 1, length), PADDING, np.int32)

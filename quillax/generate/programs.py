@@ -55,7 +55,7 @@ class Programs:
     """The functions below, compiled on first use for each shape, and bound to a model."""
 
     def __init__(self, model: Transformer, tokenizer: Tokenizer, params: Params) -> None:
-        self.params, self.tokenizer, self.context = params, tokenizer, model.config.context
+        self.tokenizer, self.context = tokenizer, model.config.context
         self.caches, *jitted = _jitted(model)
         self.prefill, self.decode, self.beam_step = (functools.partial(f, params) for f in jitted)
         allowed, is_end = np.zeros((2, model.vocab_size), bool)

@@ -50,10 +50,10 @@ class Sweep:
             raise InputError("--flops and --cooldowns each set the budget. Give one.")
         base, found = Config.from_preset(self.preset, train=_AT_THE_END), []
         for point in cells.grid_points(self.grid):
-            if not (self.flops or self.cooldowns):
-                found.append([cells.make_cell(base, self.settings, point)])
-                continue
             cell = cells.make_cell(base, self.settings, point)
+            if not (self.flops or self.cooldowns):
+                found.append([cell])
+                continue
             size = vocabulary_size(cell.config.data)
             if self.cooldowns:
                 found.append(cells.with_cooldowns(cell, self.cooldowns, size))
