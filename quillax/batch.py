@@ -16,12 +16,14 @@ class Tokens(NamedTuple):
     A token attends to those of its own segment at its own position or before. With no
     positions they count from 0, and with no segments each row is one. A token also
     attends to the segment that `trunks` names, so that several endings can share a beginning.
+    In an encoder-decoder, each segment also attends to the same segment of the `source`.
     """
 
     ids: Any
     positions: Any = None
     segments: Any = None
     trunks: Any = None
+    source: "Tokens | None" = None
 
 
 class Batch(NamedTuple):

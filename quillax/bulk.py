@@ -1,4 +1,4 @@
-"""Completing a whole file of prompts, in order."""
+"""Completing a whole file of prompts, or embedding one of texts, in order."""
 
 import contextlib
 import hashlib
@@ -13,9 +13,14 @@ from quillax.errors import InputError
 from quillax.files import PathLike, writing
 from quillax.generate.options import Completion, Sampling
 from quillax.generate.prompt_files import can_be_read_twice, read_prompts, resumed_output
+from quillax.text import described, read_records
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from quillax.language_model import LanguageModel
+
+TEXTS_AT_ONCE = 2**14
 
 
 def complete_file(
@@ -61,3 +66,22 @@ def complete_file(
                     file.flush()
             report(done := done + 1, f"{done:,}/{total:,}")
             yield completion
+
+
+def embed_file(model: "LanguageModel", texts: PathLike) -> Iterator["np.ndarray"]:
+    def encoded() -> Iterator[list[int]]:
+        for place, record in read_records(texts):
+            text = record.get("text", record.get("prompt")) if isinstance(record, dict) else None
+            if not isinstance(text, str):
+                raise InputError(
+                    f'{place}: expected {{"text": "..."}}, but found {described(record)}.'
+                )
+            if not 1 <= len(ids := model.prompt_ids(text, limited=False)) <= model.context:
+                raise InputError(
+                    f"{place} has {len(ids):,} tokens, but must have from 1 to {model.context:,}."
+                )
+            yield ids
+
+    rest = encoded()
+    while some := list(itertools.islice(rest, TEXTS_AT_ONCE)):
+        yield from model.embed(some)

@@ -29,34 +29,44 @@ from quillax.sizes import batch_size_for, shape_for
 Precision = Literal["float32", "bfloat16"]
 InferencePrecision = Literal["float32", "bfloat16", "int8"]
 Remat = Literal["none", "products", "full"]
+Architecture = Literal["decoder", "encoder", "encoder-decoder"]
+PositionScheme = Literal["rope", "alibi", "sinusoidal", "learned", "relative", "none"]
 BUDGETS = ("steps", "tokens", "epochs", "flops")
 
 
 @dataclass(frozen=True)
 class ModelConfig(Settings):
-    """The decoder's shape. The defaults are the Qwen3 architecture."""
+    """The model's shape. The defaults are the Qwen3 architecture."""
 
     PREFIX = "model."
 
-    layers: Size = setting(4, "Transformer blocks.")
+    architecture: Architecture = setting(
+        "decoder", "Predict the next token, masked tokens, or a target from its source."
+    )
+    layers: Size = setting(4, "Transformer blocks. An encoder-decoder has this many of each.")
     width: Size = setting(256, "Size of the residual stream.")
     heads: Size = setting(4, "Query heads.")
     head_dim: Size | None = setting(None, "Size of each head. By default width / heads.")
     kv_heads: Size | None = setting(None, "Key and value heads. By default, one per query head.")
     context: Size = setting(256, "Longest sequence, in tokens.")
     window: Size | None = setting(None, "Tokens that each attends to, itself included, if not all.")
-    mlp: Literal["swiglu", "gelu"] = setting("swiglu", "Kind of MLP.")
+    global_every: Size | None = setting(None, "Every so many layers, one has no window.")
+    mlp: Literal["swiglu", "gelu", "relu", "relu2"] = setting("swiglu", "Kind of MLP.")
     mlp_ratio: Positive | None = setting(
         None, "The MLP's hidden size over the width. By default 4, or about 8/3 for SwiGLU."
     )
     norm: Literal["rms", "layer"] = setting("rms", "RMSNorm or LayerNorm.")
+    norm_place: Literal["pre", "post"] = setting(
+        "pre", "Normalise each branch's input, or the sum after it."
+    )
     norm_epsilon: Positive = setting(1e-6, "Added to the variance in every norm.")
     qk_norm: bool = setting(True, "Normalise each head's queries and keys.")
     embedding_norm: bool = setting(True, "Normalise embeddings, unless they are tied.")
     bias: Literal["none", "qkv", "attention", "all"] = setting(
         "none", "Which of the blocks' linear layers have a bias."
     )
-    positions: Literal["rope", "learned", "none"] = setting("rope", "How order is told.")
+    positions: PositionScheme = setting("rope", "How order is told.")
+    relative_distance: Size = setting(16, "Relative positions tell distances apart up to this.")
     rope_base: Positive = setting(10_000.0, "Base of RoPE's wavelengths.")
     rope_factor: Positive = setting(1.0, "Stretches RoPE's wavelengths, to extend a context.")
     rope_bands: tuple[Positive, ...] = setting(
@@ -74,6 +84,35 @@ class ModelConfig(Settings):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.width // self.heads
+
+    @property
+    def has_source(self) -> bool:
+        return self.architecture == "encoder-decoder"
+
+    @property
+    def is_causal(self) -> bool:
+        return self.architecture != "encoder"
+
+    @property
+    def has_absolute_positions(self) -> bool:
+        return self.positions in ("learned", "sinusoidal")
+
+    @property
+    def rolls(self) -> bool:
+        """Whether it can generate without limit, since no layer needs more than recent tokens."""
+        is_windowed = all(self.window_of(layer) for layer in range(self.layers))
+        is_unbounded = self.architecture == "decoder" and not self.has_absolute_positions
+        return is_windowed and is_unbounded and (self.window or 0) <= self.context
+
+    def window_of(self, layer: int) -> int | None:
+        return None if self.global_every and (layer + 1) % self.global_every == 0 else self.window
+
+    def require(self, what: str, *architectures: Architecture) -> None:
+        if self.architecture not in architectures:
+            raise InputError(
+                f"{what} needs model.architecture {' or '.join(architectures)}, but this model "
+                f"has {self.architecture}."
+            )
 
     @property
     def normalises_embeddings(self) -> bool:
@@ -110,6 +149,8 @@ class ModelConfig(Settings):
                 f"RoPE needs an even head size, but model.width ({self.width}) / "
                 f"model.heads ({self.heads}), or model.head-dim, is {self.head_size}."
             )
+        if self.global_every and not self.window:
+            raise InputError("model.global-every mixes layers with a window. Give model.window.")
         if (bands := self.rope_bands) and (len(bands) != 2 or bands[0] >= bands[1]):
             raise InputError("model.rope-bands takes two wavelengths, the shorter one first.")
         if self.block is not None and not is_import_path(self.block):
@@ -127,6 +168,9 @@ class DataConfig(Settings):
     PREFIX = "data."
 
     paths: tuple[str, ...] = setting((), "Files, folders, globs, URLs or prepared folders.")
+    targets: tuple[str, ...] = setting(
+        (), "For an encoder-decoder: a file for each path, with the target of each of its lines."
+    )
     weights: tuple[Positive, ...] = setting(
         (), "Each path's share of the training tokens. By default the paths are one corpus."
     )
@@ -140,6 +184,7 @@ class DataConfig(Settings):
     validation: ProperFraction | str | None = setting(
         None, "A fraction to hold out, or a path. By default 5%, and at most 262,144 tokens."
     )
+    validation_targets: str | None = setting(None, "The targets of the validation file's lines.")
     isolate_documents: bool = setting(False, "Stop attention at document borders in training.")
 
     @property
@@ -154,6 +199,13 @@ class DataConfig(Settings):
             raise InputError(
                 f"data.encoding cannot be {self.encoding!r}. Use a name such as gbk or cp1252."
             ) from None
+        if self.targets and len(self.targets) != len(self.paths):
+            raise InputError(
+                f"data.targets has {len(self.targets)} files for {len(self.paths)} paths. "
+                "Give one for each."
+            )
+        if self.validation_targets and not isinstance(self.validation, str):
+            raise InputError("data.validation-targets needs its sources, in data.validation.")
         if self.weights and self.paths and len(self.weights) != len(self.paths):
             raise InputError(
                 f"data.weights has {len(self.weights)} values for {len(self.paths)} paths. "
@@ -187,12 +239,16 @@ class TrainConfig(Settings):
         "What a block recomputes in the backward pass: nothing, all but its matrix products, or "
         "everything. By default the least that fits.",
     )
+    label_smoothing: ProperFraction = setting(
+        0.0, "The share of each training target that is spread over the whole vocabulary."
+    )
     embeddings_from: str | None = setting(
         None, "A model whose tokenizer and embeddings a new one starts with."
     )
     skip_batches: tuple[str, ...] = setting((), "Batches to leave out, such as 4100-4200.")
     log_every: Count = setting(10, "Steps between rows of metrics.jsonl.")
     eval_every: Count = setting(1000, "Steps between validations. The last step always has one.")
+    eval_contexts: tuple[Size, ...] = setting((), "At the end, also validate at these contexts.")
     save_every: Count = setting(1000, "Steps between checkpoints. The last step always has one.")
     save_minutes: Positive = setting(30.0, "Also save when this long has passed without a save.")
     keep: Count = setting(3, "How many of the newest checkpoints to keep.")
@@ -317,6 +373,8 @@ class Config:
                 f"train.sequence-length ({self.row_length:,}) cannot exceed model.context "
                 f"({self.model.context:,})."
             )
+        if any(context % self.mesh.context for context in self.train.eval_contexts):
+            raise InputError("Each of train.eval-contexts must be a multiple of mesh.context.")
 
     @property
     def row_length(self) -> int:

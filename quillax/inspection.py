@@ -8,9 +8,9 @@ import numpy as np
 from quillax.batch import UNSCORED
 from quillax.config import DataConfig
 from quillax.data.batches import Batches
-from quillax.data.chat_corpus import open_data
 from quillax.data.corpus import open_tokens
 from quillax.data.documents import sample_pieces
+from quillax.data.packed_corpus import open_data
 from quillax.data.sources import find
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError

@@ -13,13 +13,17 @@ from quillax.batch import Tokens
 from quillax.config import DataConfig, InferencePrecision
 from quillax.console import progress
 from quillax.data import chat_template
-from quillax.data.chat_corpus import open_for_scoring
 from quillax.data.chat_template import Message
+from quillax.data.packed_corpus import open_for_scoring
 from quillax.errors import InputError
 from quillax.evaluate import tasks
+from quillax.evaluate.bleu import Bleu, bleu
+from quillax.evaluate.carrying import carried
+from quillax.evaluate.embeddings import embedded
 from quillax.evaluate.likelihood import Likelihood, Likelihoods
-from quillax.evaluate.options import TaskOptions
+from quillax.evaluate.options import MASK, BleuOptions, TaskOptions
 from quillax.evaluate.perplexity import Score, Scorer, window_sizes
+from quillax.evaluate.predictions import Candidate, likeliest, padded, with_masks
 from quillax.evaluate.task_files import read_questions
 from quillax.files import PathLike, as_path
 from quillax.generate import beams
@@ -70,7 +74,7 @@ class LanguageModel:
             if str(location).startswith("hf:")
             else as_path(location).resolve().name
         )
-        self.context = stored.config.model.context
+        self._shape, self.context = stored.config.model, stored.config.model.context
         self.model = stored.model(inference_kernels(stored.model(), precision, tensor))
         self._scorer = functools.cache(functools.partial(Scorer, self.model, self.tokenizer))
         self._likelihoods = Likelihoods(self.model)
@@ -85,6 +89,7 @@ class LanguageModel:
 
     @functools.cached_property
     def engine(self) -> Engine:
+        self._shape.require("Generation", "decoder", "encoder-decoder")
         return Engine(Programs(self.model, self.tokenizer, self.params))
 
     @property
@@ -92,13 +97,31 @@ class LanguageModel:
         """Differs between models that may compute differently."""
         return f"{self._stored.identity} {self.model.kernels.precision}"
 
-    def logits(self, ids: Sequence[int]) -> np.ndarray:
-        """The next token's logits after each of `ids`: float32, [len(ids), vocabulary]."""
-        given = self.prompt_ids(list(ids))
-        # Lengths are rounded up, so that few programs are compiled.
-        length = min(self.context, max(16, 1 << (len(given) - 1).bit_length()))
-        padded = np.pad(given, (0, length - len(given))).astype(np.int32)
-        return np.array(self._logits(self.params, padded))[: len(given)]
+    def logits(self, ids: Sequence[int], source: Sequence[int] | None = None) -> np.ndarray:
+        """The next token's logits after each of `ids`: float32, [len(ids), vocabulary].
+
+        An encoder gives each token's own. An encoder-decoder needs the `source`'s ids too.
+        """
+        rows = [self.prompt_ids(list(ids), limited=False)]
+        if self._shape.has_source != (source is not None):
+            raise InputError("logits takes a source for an encoder-decoder, and for no other.")
+        rows += [] if source is None else [self.prompt_ids(list(source), limited=False)]
+        tokens = padded(self._shape, *rows)
+        return np.array(self._logits(self.params, tokens))[: len(ids)]
+
+    def fill(self, text: str, top: int = 5, mask: str = MASK) -> list[list[Candidate]]:
+        """An encoder's `top` likeliest tokens for each `mask` in the text."""
+        self._shape.require("fill", "encoder")
+        ids = with_masks(self.tokenizer, text, mask)
+        logits = self.logits(ids)[np.equal(ids, self.tokenizer.mask_id)]
+        return [likeliest(self.tokenizer, each, top) for each in logits]
+
+    def embed(self, texts: str | Iterable[Prompt]) -> np.ndarray:
+        """The mean of each text's final hidden states, at unit length: [texts, width]."""
+        self._shape.require("embed", "encoder", "decoder")
+        given = enumerate([texts] if isinstance(texts, str) else texts, 1)
+        ids = [self.prompt_ids(text, f"Text {n:,}", limited=False) for n, text in given]
+        return embedded(self.model, self.params, ids)
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Completion]:
         """`n` completions for each prompt, in order. The options are those of `Sampling`."""
@@ -129,11 +152,11 @@ class LanguageModel:
         """Completions of `prompt_ids`, in order, each with its own settings."""
         for searches, same in itertools.groupby(requests, lambda request: bool(request[1].beams)):
             if searches:
-                for ids, sampling in same:
-                    yield from beams.search(self.engine.programs, ids, sampling)
+                jobs = (Job(self.tokenizer, self._shape, *request) for request in same)
+                yield from beams.search(self.engine.programs, jobs)
                 continue
             jobs = (
-                Job(self.tokenizer, self.context, ids, sampling, index)
+                Job(self.tokenizer, self._shape, ids, sampling, index)
                 for ids, sampling in same
                 for index in range(sampling.n)
             )
@@ -145,20 +168,22 @@ class LanguageModel:
         """Text gets the model's start token, if it has one. Ids are only checked."""
         size = self.model.vocab_size
         if isinstance(prompt, str):
-            ids = [*self.tokenizer.usage.start_ids, *self.tokenizer.encode(prompt)]
+            start = self.tokenizer.usage.start_ids * (self._shape.architecture == "decoder")
+            ids = [*start, *self.tokenizer.encode(prompt)]
         elif isinstance(prompt, list | tuple | np.ndarray) and all(_is_id(x, size) for x in prompt):
             ids = list(map(int, prompt))
         else:
             raise InputError(f"{name} must be text, or a list of token ids from 0 to {size - 1:,}.")
         if limited:
-            check_prompt(ids, self.context, name)
+            check_prompt(ids, self._shape, name)
         return ids
 
     def chat_ids(self, messages: Sequence[Message], *, limited: bool = True) -> list[int]:
         """The prompt for the assistant's next turn."""
+        self._shape.require("A chat", "decoder")
         ids = chat_template.chat_ids(self.tokenizer, chat_template.checked(messages))
         if limited:
-            check_prompt(ids, self.context, "The conversation")
+            check_prompt(ids, self._shape, "The conversation")
         return ids
 
     def evaluate(
@@ -167,15 +192,38 @@ class LanguageModel:
         context: int | None = None,
         stride: int | None = None,
         *,
+        carry: bool = False,
         text_key: str = DataConfig.text_key,
         encoding: str = DataConfig.encoding,
+        targets: PathLike | Sequence[PathLike] = (),
     ) -> Score:
-        """Score each token once, in windows that advance by `stride`; of chats, the replies."""
-        context, stride = window_sizes(self.config.model, context, stride)
-        reading = DataConfig.from_keys({"paths": data, "text_key": text_key, "encoding": encoding})
-        tokens, context = open_for_scoring(reading, self.tokenizer, context)
+        """Score each token once, in windows that advance by `stride`; of chats, the replies.
+
+        With `carry` there are no windows: every token attends to the `context` before it.
+        """
+        if carry and stride is not None:
+            raise InputError("carry gives every token a full context, so it takes no stride.")
+        context, stride = window_sizes(self._shape, context, stride)
+        keys = {"paths": data, "text_key": text_key, "encoding": encoding, "targets": targets}
+        reading = DataConfig.from_keys(keys)
+        tokens, context = open_for_scoring(reading, self._shape, self.tokenizer, context)
         with progress("scoring", getattr(tokens, "targets", len(tokens))) as report:
+            if carry:
+                return carried(self.model, self.tokenizer, self.params, tokens, context, report)
             return self._scorer(context).score(self.params, tokens, min(stride, context), report)
+
+    def evaluate_bleu(
+        self,
+        data: PathLike | Sequence[PathLike],
+        *,
+        encoding: str = DataConfig.encoding,
+        targets: PathLike | Sequence[PathLike] = (),
+        **options: Any,
+    ) -> Bleu:
+        """How near the outputs are to pairs' targets. The options are those of `BleuOptions`."""
+        self._shape.require("BLEU", "encoder-decoder")
+        reading = DataConfig.from_keys({"paths": data, "encoding": encoding, "targets": targets})
+        return bleu(self.completions, reading, BleuOptions.from_keys(options), self.context)
 
     def evaluate_task(self, task: PathLike, **options: Any) -> tasks.TaskScore:
         """Accuracy on a file of questions. The options are those of `TaskOptions`."""
@@ -185,6 +233,7 @@ class LanguageModel:
 
     def likelihoods(self, pairs: Sequence[tuple[Prompt, Prompt]]) -> list[Likelihood]:
         """The log-probability of each ending after its prompt, and whether it is the greedy one."""
+        self._shape.require("Scoring an ending", "decoder")
         encoded: list[Any] = [
             tasks.encoded_pair(self.tokenizer, prompt, ending)
             if isinstance(prompt, str) and isinstance(ending, str)
@@ -199,7 +248,7 @@ class LanguageModel:
 
     def _streamed(self, ids: list[int], sampling: Sampling) -> Iterator[str]:
         updates = collections.deque[Update]()
-        job = Job(self.tokenizer, self.context, ids, sampling, listener=updates.append)
+        job = Job(self.tokenizer, self._shape, ids, sampling, listener=updates.append)
         self.engine.waiting.append(job)
         try:
             while True:
@@ -212,8 +261,8 @@ class LanguageModel:
         finally:
             job.is_cancelled = True
 
-    def _forward(self, params: Params, ids: jax.Array) -> jax.Array:
-        return self.model.logits(params, self.model.forward(params, Tokens(ids[None]))[0])[0]
+    def _forward(self, params: Params, tokens: Tokens) -> jax.Array:
+        return self.model.logits(params, self.model.forward(params, tokens)[0])[0]
 
 
 def _sampling(options: dict[str, Any]) -> Sampling:

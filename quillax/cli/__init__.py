@@ -7,15 +7,16 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from types import FrameType
 from typing import NoReturn
 
 from quillax import __version__
 from quillax.cli import (
     chat,
     compare,
+    embed,
     evaluate,
     export,
+    fill,
     finetune,
     fit,
     generate,
@@ -28,6 +29,7 @@ from quillax.cli import (
     train,
 )
 from quillax.cli.flags import Parser
+from quillax.cli.signals import raise_on_signals
 from quillax.errors import QuillaxError, Stopped
 
 VERBS = {
@@ -36,6 +38,8 @@ VERBS = {
     "generate": generate,
     "chat": chat,
     "serve": serve,
+    "fill": fill,
+    "embed": embed,
     "eval": evaluate,
     "export": export,
     "sweep": sweep,
@@ -75,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def run() -> NoReturn:
     """`main`, as a process of its own."""
-    signal.signal(signal.SIGTERM, _stop)
+    raise_on_signals()
     # Importing and tracing make millions of objects, nearly all of them kept.
     gc.set_threshold(200_000)
     # Orbax logs a traceback for each failure that it also raises.
@@ -91,7 +95,3 @@ def run() -> NoReturn:
         cluster.leave()
     # Everything is written, and an unfinished compilation would hold up a normal exit.
     os._exit(status)
-
-
-def _stop(number: int, _: FrameType | None) -> None:
-    raise Stopped(number)

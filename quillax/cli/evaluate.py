@@ -1,11 +1,11 @@
-"""Measure a model's perplexity on text, or its accuracy on a task."""
+"""Measure a model's perplexity on text, its BLEU on pairs, or its accuracy on a task."""
 
 import argparse
+from dataclasses import asdict
 
 from quillax.cli.flags import (
     Flags,
     add_action,
-    add_data,
     add_model,
     add_settings,
     count,
@@ -15,7 +15,7 @@ from quillax.cli.flags import (
 from quillax.cli.output import print_result
 from quillax.config import DataConfig
 from quillax.errors import InputError
-from quillax.evaluate.options import TaskOptions
+from quillax.evaluate.options import BleuOptions, TaskOptions
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -24,15 +24,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stride", metavar="N", type=count, help="Tokens between windows. By default, the context."
     )
+    parser.add_argument(
+        "--carry",
+        action="store_true",
+        help="Carry the cache on, so every token has a full context.",
+    )
     parser.add_argument("--task", metavar="FILE.jsonl", help="Multiple-choice or last-word items.")
     add_action(parser, _evaluate)
-    add_data(parser)
+    add_settings(parser, DataConfig, {"paths", "text_key", "encoding", "targets"})
+    add_settings(parser, BleuOptions)
     add_settings(parser, TaskOptions)
 
 
 def _evaluate(flags: Flags) -> None:
-    reading, asking = given(flags, DataConfig), given(flags, TaskOptions)
-    for_text = reading or flags.context is not None or flags.stride is not None
+    reading, asking, search = (
+        given(flags, each) for each in (DataConfig, TaskOptions, BleuOptions)
+    )
+    for_text = reading or search or flags.carry or {flags.context, flags.stride} != {None}
     if for_text and (asking or flags.task is not None):
         raise InputError(
             "Give either --data with --context and --stride, or --task with --limit and --shots."
@@ -41,5 +49,9 @@ def _evaluate(flags: Flags) -> None:
     if flags.task is not None:
         print_result(flags, model.evaluate_task(flags.task, **asking))
         return
-    score = model.evaluate(reading.pop("paths", ()), flags.context, flags.stride, **reading)
-    print_result(flags, score)
+    paths, bleu = reading.pop("paths", ()), {}
+    if model.config.model.has_source or search:
+        reading.pop("text_key", None)
+        bleu = asdict(model.evaluate_bleu(paths, **reading, **search))
+    score = model.evaluate(paths, flags.context, flags.stride, carry=flags.carry, **reading)
+    print_result(flags, asdict(score) | bleu)

@@ -94,6 +94,12 @@ def add_sections(parser: argparse.ArgumentParser) -> None:
         add_settings(parser, section)
 
 
+def add_top(parser: argparse.ArgumentParser, default: int) -> None:
+    parser.add_argument(
+        "--top", metavar="N", type=count, default=default, help=f"How many. By default {default}."
+    )
+
+
 def add_preset(parser: argparse.ArgumentParser) -> None:
     names = ", ".join(preset_names())
     parser.add_argument(

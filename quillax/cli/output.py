@@ -21,6 +21,16 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
         print("  ".join(cell.ljust(n) for cell, n in zip(line, widths, strict=True)).rstrip())
 
 
+def print_tokens(rows: Sequence[Mapping[str, Any]]) -> None:
+    """Each row's text is quoted, so that spaces show, and last, as characters differ in width."""
+    print_table(
+        [
+            {k: v for k, v in row.items() if k != "text"} | {"text": f'"{row["text"]}"'}
+            for row in rows
+        ]
+    )
+
+
 def escaped(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 

@@ -7,6 +7,7 @@ import numpy as np
 from quillax.batch import Batch, Tokens
 from quillax.config import Config
 from quillax.data.corpus import Corpus
+from quillax.data.masking import masked
 from quillax.data.packing import PackedRows, isolated
 from quillax.data.position import Position, batch_number
 from quillax.data.shuffle import dealt, permuted, scramble
@@ -21,8 +22,8 @@ class Batches:
     """Each source is a ring of tokens, cut into windows that are shuffled anew each epoch.
 
     The last window runs on into the first, so no token is dropped, and the cuts move from epoch
-    to epoch. A host that holds only some `rows` of a batch reads only those. Chats come
-    already packed, so their rows are shuffled but never cut.
+    to epoch. A host that holds only some `rows` of a batch reads only those. Chats and
+    pairs come already packed, so their rows are shuffled but never cut.
     """
 
     def __init__(
@@ -35,7 +36,9 @@ class Batches:
         self.config, self.start = config, start
         self.corpus, self.context = corpus, config.row_length
         self.size, self.seed = config.train.batch_size, config.train.seed
-        self.is_packed = corpus.packed_length is not None
+        first = corpus.sources[0].tokens
+        self._packed = first if isinstance(first, PackedRows) else None
+        self.is_packed = self._packed is not None
         self.isolate = config.data.isolate_documents or self.is_packed
         for source in corpus.sources:
             if len(source.tokens) <= self.context and not self.is_packed:
@@ -51,13 +54,15 @@ class Batches:
     def at(self, step: int) -> Batch:
         """The batch of a step, counted from 1."""
         group, offset = divmod(self._batches_before(step), self._steps_at_once)
-        windows = self._read(group)[offset]
-        if self.is_packed:
-            return PackedRows.batch(windows)
-        ids, end_of_text = windows[:, :-1], self.corpus.tokenizer.end_of_text
-        return Batch(
-            isolated(ids, ids == end_of_text) if self.isolate else Tokens(ids), windows[:, 1:]
-        )
+        windows, tokenizer = self._read(group)[offset], self.corpus.tokenizer
+        if self._packed is not None:
+            return self._packed.batch(windows)
+        ids = windows[:, :-1]
+        tokens = isolated(ids, ids == tokenizer.end_of_text) if self.isolate else Tokens(ids)
+        if self.config.model.is_causal:
+            return Batch(tokens, windows[:, 1:])
+        before = batch_number(step, self.config.train.skipped_ranges) * self.size
+        return masked(tokens, tokenizer, before + self.rows, self.seed)
 
     def sources(self, step: int) -> np.ndarray:
         """The number of the source that each row comes from."""
@@ -81,10 +86,11 @@ class Batches:
 
     def _read_group(self, group: int) -> np.ndarray:
         sources, starts = self._places(group)
-        windows = np.empty((*starts.shape, self.context + 1), np.int32)
+        size = self.context + 1 if self._packed is None else self._packed.rows.shape[1]
+        windows = np.empty((*starts.shape, size), np.int32)
         for number, source in enumerate(self.corpus.sources):
             if (own := sources == number).any():
-                windows[own] = found = source.tokens.windows(starts[own], self.context + 1)
+                windows[own] = found = source.tokens.windows(starts[own], size)
                 if not self.is_packed:
                     check_ids(found, self.corpus.tokenizer, source.name)
         return windows

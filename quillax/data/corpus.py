@@ -36,7 +36,7 @@ class Corpus:
     fingerprints: list[str]
     """One for each source."""
     packed_length: int | None = None
-    """If the sources are chats, the length of their rows."""
+    """If the sources are chats or pairs, the length of their rows."""
 
 
 def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:

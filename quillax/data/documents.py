@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import IO, Any
 
 from quillax.config import DataConfig
@@ -19,6 +20,7 @@ Piece = tuple[bytes, bool]
 Advance = Callable[[int], None]
 """Is told how many more bytes of a file have been read."""
 
+PAIR_KEYS = ("source", "target")
 PIECE_CHARACTERS = 2**20
 MAX_PIECE_CHARACTERS = 2**23
 _PARQUET_BATCH = 256
@@ -65,15 +67,46 @@ def read_rows(file: SourceFile, config: DataConfig) -> Iterator[tuple[str, Any]]
             yield f"{name}, line {line}", record
 
 
+def read_lines(file: SourceFile, config: DataConfig) -> Iterator[str]:
+    """A text file's lines. Only LF and CRLF end one, as `wc -l` counts."""
+    with reading(shown(file.location)), open_stream(file.location) as stream:
+        chunks = _without_crlf(_text_chunks(stream, file, config.encoding, lambda _: None))
+        held: list[str] = []
+        for chunk in chunks:
+            *lines, rest = chunk.split("\n")
+            for line in lines:
+                yield "".join([*held, line])
+                held = []
+            held.append(rest)
+        if last := "".join(held):
+            yield last
+
+
+def is_pair(record: Any) -> bool:
+    return isinstance(record, dict) and all(isinstance(record.get(key), str) for key in PAIR_KEYS)
+
+
 def sample_pieces(files: list[SourceFile], config: DataConfig, size: int) -> Iterator[bytes]:
     """About `size` bytes of text, from the start of each file in proportion to its size."""
     total, allowance = sum(file.size for file in files), 0.0
     for file in files:
         allowance += size * (file.size / total if total else 1 / len(files))
-        for text, _ in read_pieces(file, config) if allowance > 0 else ():
+        for text in _all_text(file, config) if allowance > 0 else ():
             yield text
             if (allowance := allowance - len(text)) <= 0:
                 break
+
+
+def _all_text(file: SourceFile, config: DataConfig) -> Iterator[bytes]:
+    """A file's documents, or both sides of its pairs."""
+    if file.kind in ("json", "parquet"):
+        _, first = next(read_rows(file, config), (None, None))
+        if is_pair(first) and config.text_key not in first:  # type: ignore[operator]
+            sides = (read_pieces(file, replace(config, text_key=key)) for key in PAIR_KEYS)
+            return (
+                text for both in itertools.zip_longest(*sides) for text, _ in filter(None, both)
+            )
+    return (text for text, _ in read_pieces(file, config))
 
 
 def _text_chunks(

@@ -59,6 +59,11 @@ def tightly_packed(lengths: Sequence[int], room: int) -> Iterator[list[int]]:
         yield row
 
 
+def round_length(inputs: int, limit: int, shortest: int) -> int:
+    """One of a few lengths, so that few programs are compiled."""
+    return min(limit, max(shortest, 1 << (inputs - 1).bit_length()))
+
+
 def flagged(ids: Sequence[int], scored: Sequence[bool]) -> np.ndarray:
     """One number for each token: its id, whether it is a target, and whether it is the first."""
     tokens = np.array(ids, np.int32) << _FLAG_BITS | np.array(scored, np.int32) * _SCORED
@@ -75,6 +80,8 @@ def isolated(ids: np.ndarray, begins: np.ndarray) -> Tokens:
 
 class PackedRows:
     """Whole `flagged` examples in rows of `length` inputs. It is read as a `Stream` is."""
+
+    EMPTY = 0
 
     def __init__(self, examples: Sequence[np.ndarray], length: int) -> None:
         layout = packed([len(example) for example in examples], length + 1)
@@ -94,10 +101,11 @@ class PackedRows:
     def batches(self, size: int) -> Iterator[Batch]:
         for start in range(0, len(self.rows), size):
             rows = self.rows[start : start + size]
-            yield self.batch(np.pad(rows, ((0, size - len(rows)), (0, 0))))
+            yield self.batch(
+                np.pad(rows, ((0, size - len(rows)), (0, 0)), constant_values=self.EMPTY)
+            )
 
-    @staticmethod
-    def batch(rows: np.ndarray) -> Batch:
+    def batch(self, rows: np.ndarray) -> Batch:
         ids = rows >> _FLAG_BITS
         targets = np.where(rows[:, 1:] & _SCORED, ids[:, 1:], UNSCORED)
         return Batch(isolated(ids[:, :-1], rows[:, :-1] & _BEGINS), targets)

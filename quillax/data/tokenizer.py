@@ -66,6 +66,11 @@ class Tokenizer:
         return self.special[END_OF_TEXT]
 
     @property
+    def mask_id(self) -> int:
+        """What an encoder reads in place of a hidden token. No text has this id."""
+        return self.vocab_size
+
+    @property
     def stop_ids(self) -> tuple[int, ...]:
         return self.usage.stop_ids or (self.end_of_text,)
 

@@ -1,8 +1,22 @@
-"""What a caller can ask of a task. This module does not import JAX."""
+"""What a caller can ask of an evaluation. This module does not import JAX."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from quillax.settings import Count, Natural, Seed, Settings, setting
+
+MASK = "[MASK]"
+
+
+@dataclass(frozen=True)
+class BleuOptions(Settings):
+    """For an encoder-decoder."""
+
+    beams: Count = setting(4, "Beams for each source.")
+    length_penalty: float = setting(1.0, "As for generate.")
+    bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] | None = setting(
+        None, "How sacreBLEU splits words. By default 13a, or zh if the targets are Chinese."
+    )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Loss, perplexity and bits per byte of some text."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import numpy as np
 from quillax import sharding
 from quillax.batch import UNSCORED, Batch
 from quillax.config import ModelConfig
+from quillax.data.masking import masked
 from quillax.data.packing import PackedRows
 from quillax.data.scoring import scoring_batches
 from quillax.data.stream import Stream
@@ -22,6 +24,7 @@ from quillax.model import Params, Transformer
 from quillax.model.kernels import PROGRAMS_KEPT
 
 TOKENS_PER_DEVICE = 2048
+LONGEST_EXTRAPOLATION = 2**14
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,15 @@ def window_sizes(model: ModelConfig, context: int | None, stride: int | None) ->
     """The context and stride to score with, by default the model's own context."""
     context = model.context if context is None else context
     stride = context if stride is None else stride
-    if not 1 <= context <= model.context:
-        raise InputError(f"context is {context:,}, but must be from 1 to {model.context:,}.")
+    if model.positions == "learned" and context > model.context:
+        raise InputError(
+            f"context is {context:,}, but this model learnt a vector for each of its "
+            f"{model.context:,} positions, and has none for later ones."
+        )
+    if not 1 <= context <= (longest := max(model.context, LONGEST_EXTRAPOLATION)):
+        raise InputError(f"context is {context:,}, but must be from 1 to {longest:,}.")
+    if stride != context:
+        model.require("stride", "decoder")
     if not 1 <= stride <= context:
         raise InputError(f"stride is {stride:,}, but must be from 1 to the context, {context:,}.")
     return context, stride
@@ -65,8 +75,33 @@ def _jitted_loss(model: Transformer) -> Any:
     return model.kernels.jit(model.loss)
 
 
+def totalled(
+    batches: Iterable[Batch],
+    loss: Callable[[Batch], jax.Array],
+    tokenizer: Tokenizer,
+    report: Callable[[int], None],
+) -> Score:
+    """The score of all the batches' targets, from each batch's summed loss."""
+    nats, tokens, size = 0.0, 0, 0
+    pending: Any = 0.0
+    for batch in batches:
+        targets = batch.targets[batch.targets != UNSCORED]
+        check_ids(targets, tokenizer, "The text to score")
+        total = loss(batch)
+        nats, pending = nats + float(pending), total  # One late, so the device never waits.
+        tokens += len(targets)
+        size += int(tokenizer.byte_lengths[targets].sum())
+        report(tokens)
+    if not size:
+        raise InputError("There is no text to score: 0 tokens, and at least 1 is needed.")
+    return Score.of((nats + float(pending)) / tokens, size / tokens, tokens)
+
+
 class Scorer:
-    """Scores each token of each document once, after an end-of-text token."""
+    """Scores each token of each document once, after an end-of-text token.
+
+    An encoder is scored on the tokens that are masked, which are always the same ones.
+    """
 
     def __init__(
         self, model: Transformer, tokenizer: Tokenizer, context: int, rows: int | None = None
@@ -74,7 +109,7 @@ class Scorer:
         self.tokenizer, self.context, self.mesh = tokenizer, context, model.kernels.mesh
         copies = sharding.shards(self.mesh, "batch") if self.mesh else 1
         self.rows = copies * (rows or max(1, TOKENS_PER_DEVICE // context))
-        self._loss = _jitted_loss(model)
+        self._loss, self._masks = _jitted_loss(model), not model.config.is_causal
 
     def score(
         self,
@@ -83,26 +118,28 @@ class Scorer:
         stride: int | None = None,
         report: Callable[[int], None] = lambda _: None,
     ) -> Score:
-        """`source` is packed chats, or tokens in order with end-of-text between documents."""
-        nats, tokens, size = 0.0, 0, 0
-        pending: Any = 0.0
-        for batch in self._batches(source, stride or self.context):
-            targets = batch.targets[batch.targets != UNSCORED]
-            check_ids(targets, self.tokenizer, "The text to score")
-            total, _ = self._loss(params, self._placed(batch))
-            nats, pending = nats + float(pending), total  # One late, so the device never waits.
-            tokens += len(targets)
-            size += int(self.tokenizer.byte_lengths[targets].sum())
-            report(tokens)
-        if not size:
-            raise InputError("There is no text to score: 0 tokens, and at least 1 is needed.")
-        return Score.of((nats + float(pending)) / tokens, size / tokens, tokens)
+        """`source` is packed rows, or tokens in order with end-of-text between documents."""
+        batches = self._batches(source, stride or self.context)
+        return totalled(
+            batches,
+            lambda batch: self._loss(params, self._placed(batch))[0],
+            self.tokenizer,
+            report,
+        )
 
     def _batches(self, source: Any, stride: int) -> Iterable[Batch]:
         if isinstance(source, PackedRows):
             return source.batches(self.rows)
         blocks = source.blocks() if isinstance(source, Stream) else source
-        return scoring_batches(blocks, self.tokenizer.end_of_text, self.rows, self.context, stride)
+        end_of_text = self.tokenizer.end_of_text
+        batches = scoring_batches(blocks, end_of_text, self.rows, self.context, stride)
+        return itertools.starmap(self._masked, enumerate(batches)) if self._masks else batches
+
+    def _masked(self, number: int, batch: Batch) -> Batch:
+        ids = np.where(batch.targets == UNSCORED, self.tokenizer.end_of_text, batch.targets)
+        check_ids(ids, self.tokenizer, "The text to score")
+        rows = number * self.rows + np.arange(self.rows)
+        return masked(batch.tokens._replace(ids=ids), self.tokenizer, rows)
 
     def _placed(self, batch: Batch) -> Batch:
         if self.mesh is None:

@@ -14,6 +14,8 @@ from quillax.model.kernels.hardware import Device
 BLOCK = 128
 SHORTEST_FOR_FEW, MANY_ROWS = 256, 8
 SHARE_OF_MEMORY = 0.25
+SLACK = 256
+"""Slots beyond its window in a cache that rolls: room for the longest chunk of a prompt."""
 
 
 class Caches:
@@ -22,7 +24,11 @@ class Caches:
     def __init__(self, model: Transformer) -> None:
         config, mesh = model.config, model.kernels.mesh
         self._config, self._dtype = config, model.kernels.cache_type
-        self._block = min(BLOCK, config.context)
+        self.longest, self.rolls = config.context * (1 + config.has_source), config.rolls
+        if config.window and self.rolls:
+            self.longest = -(-(config.window + SLACK) // BLOCK) * BLOCK
+        # Sources and their targets are mostly single sentences.
+        self._block = min(BLOCK // (1 + config.has_source), self.longest)
         pieces = sharding.shards(mesh, "heads") if mesh else 1
         self.is_split = bool(mesh and mesh.size == pieces > 1)
         self.whole: Any = (
@@ -32,7 +38,9 @@ class Caches:
         )
         heads: Any = sharding.named(mesh, None, "heads") if mesh and self.is_split else self.whole
         whole: Any = self.whole
-        self.placement = Cache((LayerCache(heads, heads),) * config.layers, whole)
+        self.placement = Cache(
+            (LayerCache(heads, heads),) * config.layers, whole, whole if config.has_source else None
+        )
 
         one = jax.eval_shape(lambda: Cache.empty(config, 1, 1, self._dtype))
         token_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one))
@@ -47,8 +55,11 @@ class Caches:
 
     def length_for(self, tokens: int, rows: int = 1) -> int:
         """Decoding pays for the whole cache, so it grows with what is in use."""
-        shortest = BLOCK if rows >= MANY_ROWS else SHORTEST_FOR_FEW
-        return min(self._config.context, max(shortest, 1 << (tokens - 1).bit_length()))
+        shortest = self._block if rows >= MANY_ROWS or self._config.has_source else SHORTEST_FOR_FEW
+        return min(self.longest, max(shortest, 1 << (tokens - 1).bit_length()))
+
+    def is_rolling(self, length: int) -> bool:
+        return self.rolls and length == self.longest
 
     def empty(self, rows: int, length: int) -> Cache:
         cache = self._empty(rows, length, self._dtype)
@@ -59,8 +70,8 @@ class Caches:
 
     def copied(self, source: Cache, row: int, tokens: int, target: Cache, to_row: int) -> Cache:
         """`target`, which is used up, with the first `tokens` of a row of `source`."""
-        for start in range(0, tokens, self._block):
-            start = min(start, self._config.context - self._block)
+        for start in range(0, min(tokens, self.longest), self._block):
+            start = min(start, self.longest - self._block)
             target = self._put(target, self._take(source, row, start), to_row, start)
         return target
 

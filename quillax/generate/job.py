@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quillax.config import ModelConfig
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.generate.drafts import Drafter
@@ -26,7 +27,7 @@ class Job:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        context: int,
+        model: ModelConfig,
         prompt: Sequence[int],
         sampling: Sampling,
         sample_index: int = 0,
@@ -34,18 +35,20 @@ class Job:
         *,
         scores_prompt: bool = False,
     ) -> None:
-        check_prompt(prompt, context)
+        check_prompt(prompt, model)
         self.tokenizer, self.sampling, self.listener = tokenizer, sampling, listener
+        self.model, self.prompt, start = model, prompt, tokenizer.end_of_text
         # A model cannot start from nothing, and every document follows this token.
-        self.ids = list(prompt) or [tokenizer.end_of_text]
+        self.ids = [start, *prompt, start] if model.has_source else list(prompt) or [start]
         self.prompt_length = len(self.ids)
-        self.end = min(context, self.prompt_length + sampling.max_tokens)
+        self.source_length = (self.prompt_length - 1) * model.has_source
+        self.end = min(self.source_length + most_tokens(model), len(self.ids) + sampling.max_tokens)
         self.key = np.random.SeedSequence(sampling.seed, spawn_key=[sample_index]).generate_state(2)
-        self.drafter = None if sampling.no_speculation else Drafter()
+        self.drafter = None if sampling.no_speculation or model.has_source else Drafter()
         self.prompt_logprobs: list[TokenLogprob] | None = [] if scores_prompt else None
         self.finish_reason: FinishReason | None = None
         self.is_cancelled = False
-        self._stream, self._text, self._shown = TextStream(sampling.stop), "", 0
+        self._stream, self._text, self._shown = TextStream(sampling.stop), list[str](), 0
         self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
 
     @property
@@ -55,6 +58,11 @@ class Job:
     @property
     def remaining(self) -> int:
         return self.end - len(self.ids)
+
+    @property
+    def first_in_sight(self) -> int:
+        """Where the tokens begin that penalties and guesses look at."""
+        return max(self.source_length, len(self.ids) - self.model.context)
 
     def take(self, made: Scored | None) -> None:
         """Add new tokens, up to any that ends the completion, and tell the listener."""
@@ -72,7 +80,8 @@ class Job:
         reason = reason or (None if self.remaining else "length")
 
         text, shown = self._stream.release(is_last=reason is not None)
-        new, self._shown, self._text = slice(self._shown, shown), shown, self._text + text
+        new, self._shown = slice(self._shown, shown), shown
+        self._text.append(text)
         self.finish_reason = reason
         if self.listener and (text or reason or shown > new.start):
             ids = self.ids[self.prompt_length + new.start : self.prompt_length + shown]
@@ -89,12 +98,17 @@ class Job:
         assert self.finish_reason
         ids = self.ids[self.prompt_length :][: self._shown]
         logprobs = self._logprobs and self._logprobs[: self._shown]
-        return Completion(self._text, ids, self.finish_reason, logprobs)
+        return Completion("".join(self._text), ids, self.finish_reason, logprobs)
 
 
-def check_prompt(prompt: Sequence[int], context: int, name: str = "The prompt") -> None:
-    if len(prompt) > context:
+def most_tokens(model: ModelConfig) -> int:
+    """The longest that a prompt and its completion can be together. Positions are 32 bits."""
+    return 2**31 - 2**10 if model.rolls else model.context
+
+
+def check_prompt(prompt: Sequence[int], model: ModelConfig, name: str = "The prompt") -> None:
+    if len(prompt) + model.has_source > most_tokens(model):
         raise InputError(
-            f"{name} has {len(prompt):,} tokens, but the model's context is {context:,}. "
-            "Shorten it."
+            f"{name} has {len(prompt):,} tokens{' and a start token' * model.has_source}, but the "
+            f"model's context is {model.context:,}. Shorten it."
         )

@@ -25,6 +25,8 @@ class Rows(NamedTuple):
     """Each slot's tokens, and what is asked of it. The one at `position` is not yet cached."""
 
     history: Int[Array, "rows length"]
+    first: Int[Array, " rows"]
+    """The position of the history's first token."""
     position: Int[Array, " rows"]
     remaining: Int[Array, " rows"]
     stops: Bool[Array, " rows"]
@@ -55,13 +57,18 @@ class Programs:
     """The functions below, compiled on first use for each shape, and bound to a model."""
 
     def __init__(self, model: Transformer, tokenizer: Tokenizer, params: Params) -> None:
-        self.tokenizer, self.context = tokenizer, model.config.context
+        self.tokenizer, self.model = tokenizer, model.config
         self.caches, *jitted = _jitted(model)
         self.prefill, self.decode, self.beam_step = (functools.partial(f, params) for f in jitted)
         allowed, is_end = np.zeros((2, model.vocab_size), bool)
         is_end[list(tokenizer.stop_ids)] = True
         allowed[: tokenizer.vocab_size] = tokenizer.usable
         self.vocabulary = Vocabulary(*jax.device_put((allowed | is_end, is_end)))
+
+    def sight(self, length: int) -> int:
+        """The most tokens that penalties look at, with a cache of this length."""
+        context = self.model.context
+        return context if self.caches.is_rolling(length) else min(context, length)
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
@@ -78,7 +85,7 @@ def _jitted(model: Transformer) -> tuple[Caches, Any, Any, Any]:
             static_argnames=static,
         )
 
-    return caches, jit(prefill), jit(decode, "width"), jit(beam_step)
+    return caches, jit(prefill), jit(decode, "width"), jit(beam_step, "count")
 
 
 def prefill(
@@ -111,14 +118,16 @@ def decode(
         index, _, cache, history, made = state
         is_wanted = index + offsets < rows.remaining[:, None]
         positions = jnp.where(is_wanted, rows.position[:, None] + index + offsets, PADDING)
-        ids = jnp.take_along_axis(history, positions, axis=1)
+        columns = positions - rows.first[:, None]
+        ids = jnp.take_along_axis(history, columns, axis=1, mode="clip")
         hidden, cache = model.forward(params, Tokens(ids, positions), cache)
 
         logits, positions = (
             model.logits(params, hidden).reshape(count * width, -1),
             positions.ravel(),
         )
-        adjusted = penalised(logits, penalties, history.repeat(width, axis=0), positions)
+        seen = history.repeat(width, axis=0), columns.ravel(), model.config.context
+        adjusted = penalised(logits, penalties, *seen)
         tokens = sample(jnp.where(vocabulary.allowed, adjusted, -jnp.inf), rule, positions)
         scored = jax.lax.cond(rows.wants_scores.any(), _scored, _unscored, logits, tokens)
 
@@ -127,7 +136,7 @@ def decode(
             return jax.lax.dynamic_update_slice_in_dim(earlier, new, index, axis=1)
 
         first = tokens[::width]
-        history = history.at[jnp.arange(count), rows.position + index + 1].set(first)
+        history = history.at[jnp.arange(count), rows.position - rows.first + index + 1].set(first)
         ended = (rows.stops & vocabulary.is_end[first]) | (index + 1 == rows.remaining)
         any_ended = jnp.any(is_wanted[:, 0] & ended)
         return index + 1, any_ended, cache, history, jax.tree.map(record, made, scored)
@@ -143,16 +152,22 @@ def beam_step(
     params: Params,
     cache: Cache,
     parents: Int[Array, " rows"],
-    history: Int[Array, "rows length"],
-    position: Array,
-    penalties: Penalties,
-) -> tuple[Cache, Logits]:
-    """Each beam takes its parent's cache and reads its newest token. Gives log-probabilities."""
-    positions = jnp.full(len(parents), position)
-    tokens = Tokens(history[:, position, None], positions[:, None])
-    hidden, cache = model.forward(params, tokens, jax.tree.map(lambda x: x[parents], cache))
+    rows: Rows,
+    vocabulary: Vocabulary,
+    count: int,
+) -> tuple[Cache, tuple[Array, Array]]:
+    """Each beam takes its parent's cache and reads its newest token.
+
+    Gives the log-probabilities and the ids of the `count` likeliest tokens to follow.
+    """
+    columns = rows.position - rows.first
+    ids = jnp.take_along_axis(rows.history, columns[:, None], axis=1)
+    inherited = jax.tree.map(lambda x: x[parents], cache)
+    hidden, cache = model.forward(params, Tokens(ids, rows.position[:, None]), inherited)
     logprobs = jax.nn.log_softmax(model.logits(params, hidden)[:, 0])
-    return cache, penalised(logprobs, penalties, history, positions)
+    logprobs = penalised(logprobs, rows.penalties, rows.history, columns, model.config.context)
+    allowed = jnp.where(vocabulary.allowed, logprobs, -jnp.inf)
+    return cache, jax.lax.top_k(allowed, min(count, model.vocab_size))
 
 
 def _scored(logits: Logits, ids: Array) -> Scored:

@@ -20,6 +20,12 @@ def read_prompts(path: PathLike) -> Iterator[tuple[str, Any]]:
     for place, record in read_records(path):
         if isinstance(record, dict) and isinstance(record.get("prompt"), str):
             yield place, record["prompt"]
+        elif (
+            isinstance(record, dict)
+            and "target" in record
+            and isinstance(record.get("source"), str)
+        ):
+            yield place, record["source"]
         elif isinstance(record, dict) and "prompt" not in record and "messages" in record:
             yield place, record["messages"]
         else:

@@ -29,13 +29,15 @@ def penalised(
     penalties: Penalties,
     history: Int[Array, "rows length"],
     positions: Int[Array, " rows"],
+    reach: int,
 ) -> Logits:
-    """Repetition counts the prompt too. Each row has seen its history up to its position."""
+    """Each row has seen `reach` tokens up to its position. Repetition counts the prompt too."""
     repetition, frequency, presence, prompt_length = (each[:, None] for each in penalties)
     rows, columns = jnp.arange(len(logits))[:, None], jnp.arange(history.shape[1])
 
     def counts(since: Array | int) -> Logits:
         counted = (columns >= since) & (columns <= positions[:, None])
+        counted &= columns > positions[:, None] - reach
         return jnp.zeros_like(logits).at[rows, history].add(counted.astype(logits.dtype))
 
     def lowered() -> Logits:

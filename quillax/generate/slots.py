@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from quillax.batch import shared_length
-from quillax.generate.caches import Caches
+from quillax.generate.caches import SLACK, Caches
 from quillax.generate.job import Job
 from quillax.generate.options import Sampling
-from quillax.generate.programs import Rows
+from quillax.generate.programs import MAX_BURST, Rows
 from quillax.generate.sampling import Penalties, Rule
 from quillax.model import Cache
 
@@ -45,7 +45,15 @@ class Slots:
 
     def longest_match(self, ids: Sequence[int]) -> tuple[int, int]:
         """The row that holds the most of these tokens' beginning, and how much."""
-        shared = [shared_length(slot.tokens[:-1], ids) for slot in self.slots]
+
+        def held(tokens: list[int]) -> int:
+            shared = shared_length(tokens[:-1], ids)
+            # Decoding may have run a burst past the last token, and written over older ones.
+            written = len(tokens) + MAX_BURST
+            is_lost = self.caches.rolls and written > max(self.length, shared + SLACK)
+            return 0 if is_lost else shared
+
+        shared = [held(slot.tokens) for slot in self.slots]
         return (int(np.argmax(shared)), max(shared)) if shared else (0, 0)
 
     def fit(self, rows: int, tokens: int = 0) -> None:
@@ -71,7 +79,7 @@ class Slots:
 
 
 def rows_for(jobs: Sequence[Job | None], length: int) -> Rows:
-    """The jobs' tokens and settings, as arrays."""
+    """The jobs' settings as arrays, with up to `length` tokens of each, and room for more."""
 
     def column(value: Callable[[Job], Any], dtype: type = np.int32, idle: Any = 0) -> Any:
         return np.array([value(job) if job else idle for job in jobs], dtype)
@@ -79,12 +87,14 @@ def rows_for(jobs: Sequence[Job | None], length: int) -> Rows:
     def asked(name: str) -> Any:
         return column(lambda job: getattr(job.sampling, name), np.float32, getattr(_IDLE, name))
 
-    history: Any = np.zeros((len(jobs), length), np.int32)
+    history: Any = np.zeros((len(jobs), length + MAX_BURST), np.int32)
     for row, job in enumerate(jobs):
         if job:
-            history[row, : len(job.ids)] = job.ids
+            seen = job.ids[job.first_in_sight :]
+            history[row, : len(seen)] = seen
     return Rows(
         history,
+        first=column(lambda job: job.first_in_sight),
         position=column(lambda job: len(job.ids) - 1),
         remaining=column(lambda job: job.remaining),
         stops=column(lambda job: not job.sampling.ignore_eos, bool),
@@ -93,7 +103,7 @@ def rows_for(jobs: Sequence[Job | None], length: int) -> Rows:
             asked("repetition_penalty"),
             asked("frequency_penalty"),
             asked("presence_penalty"),
-            column(lambda job: job.prompt_length),
+            column(lambda job: job.prompt_length - job.first_in_sight),
         ),
         rule=Rule(
             asked("temperature"),

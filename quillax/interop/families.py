@@ -34,6 +34,7 @@ _GPT2_KEYS = {
     "vocab_size": "vocab_size",
 }
 _LLAMA: Json = {"mlp": ["swiglu"], "norm": ["rms"], "positions": ["rope"], "qk_norm": [False]}
+_STOCK = ("architecture", "block", "global_every", "norm_place")
 _ALWAYS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _QWEN = _ALWAYS | {"num_key_value_heads": 32, "max_position_embeddings": 32_768}
 
@@ -67,7 +68,7 @@ class Family:
     def misfits(self, config: ModelConfig) -> list[str]:
         """The settings that this family cannot express."""
         wrong = [key for key, values in self.settings.items() if getattr(config, key) not in values]
-        wrong += ["block"] * bool(config.block)
+        wrong += [key for key in _STOCK if getattr(config, key) != getattr(ModelConfig, key)]
         wrong += ["window"] * bool(config.window and not self.has_window)
         if "kv_heads" not in self.keys:
             wrong += ["kv_heads"] * (config.key_heads != config.heads)

@@ -1,4 +1,4 @@
-"""The decoder. Read transformer.py, then block.py and attention.py."""
+"""The model. Read transformer.py, then stack.py, block.py and attention.py."""
 
 from quillax.model.cache import Cache
 from quillax.model.kernels import Kernels

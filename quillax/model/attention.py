@@ -1,11 +1,12 @@
-"""Self-attention. The formula itself is `reference` in kernels/attention.py."""
+"""Self-attention and cross-attention. The formula is `shares` in kernels/attention.py."""
 
 import flax.linen as nn
 
 from quillax.model.cache import LayerCache
 from quillax.model.kernels import Mask
 from quillax.model.layers import Part, Stream
-from quillax.model.positions import Heads, Rotate
+from quillax.model.positions import SCHEMES, Heads, Rotate
+from quillax.model.source import Source
 
 
 class Attention(Part):
@@ -13,21 +14,39 @@ class Attention(Part):
     def __call__(
         self, x: Stream, mask: Mask, rotate: Rotate, cache: LayerCache | None
     ) -> tuple[Stream, LayerCache | None]:
-        config = self.config
-
-        def project(name: str, heads: int) -> Heads:
-            y = self.linear(name, x, {"heads": heads * config.head_size, "width": config.width})
-            return y.reshape(*x.shape[:2], heads, config.head_size).swapaxes(1, 2)
-
-        q = project("query", config.heads)
-        k = project("key", config.key_heads)
-        v = project("value", config.key_heads)
-        if config.qk_norm:
-            q, k = self.norm("query_norm", q), self.norm("key_norm", k)
+        q, k, v = (_heads(self, name, x) for name in ("query", "key", "value"))
         q, k = rotate(q), rotate(k)
         if cache is not None:
-            k, v = cache = cache.written(k, v, mask.query_positions)
+            k, v = cache = cache.written(k, v, mask.queries.positions)
+        bias = SCHEMES[self.config.positions](self.config, name="positions").bias(q)
+        y = self.kernels.attention(q, k, v, mask, bias, cached=cache is not None)
+        return _joined(self, y), cache
 
-        y = self.kernels.attention(q, k, v, mask, config.window, cached=cache is not None)
-        y = y.swapaxes(1, 2).reshape(*x.shape[:2], -1)
-        return self.linear("output", y, {"width": config.width, "heads": y.shape[2]}, 0), cache
+
+class CrossAttention(Part):
+    """Queries from the target, and keys and values from the encoded source."""
+
+    @nn.compact
+    def __call__(
+        self, x: Stream, source: Source, cache: LayerCache | None
+    ) -> tuple[Stream, LayerCache | None]:
+        if source.states is not None:
+            k, v = (_heads(self, name, source.states) for name in ("key", "value"))
+            cache = cache and cache.written(k, v, source.positions)
+        k, v = cache or (k, v)
+        q = _heads(self, "query", x)
+        y = self.kernels.attention(q, k, v, source.mask, cached=cache is not None)
+        return _joined(self, y), cache
+
+
+def _heads(part: Part, name: str, x: Stream) -> Heads:
+    config = part.config
+    count = config.heads if name == "query" else config.key_heads
+    y = part.linear(name, x, {"heads": count * config.head_size, "width": config.width})
+    y = y.reshape(*x.shape[:2], count, config.head_size).swapaxes(1, 2)
+    return part.norm(f"{name}_norm", y) if config.qk_norm and name != "value" else y
+
+
+def _joined(part: Part, heads: Heads) -> Stream:
+    y = heads.swapaxes(1, 2).reshape(len(heads), heads.shape[2], -1)
+    return part.linear("output", y, {"width": part.config.width, "heads": y.shape[2]}, gain=0)

@@ -1,14 +1,17 @@
-"""One Transformer block. Both branches end in a zero matrix, so a new block is the identity."""
+"""One Transformer block. Every branch ends in a zero matrix, so a new block adds nothing."""
 
 import flax.linen as nn
 import jax
 from jaxtyping import Array
 
-from quillax.model.attention import Attention
+from quillax.model.attention import Attention, CrossAttention
 from quillax.model.cache import LayerCache
 from quillax.model.kernels import Mask
 from quillax.model.layers import Part, Stream
 from quillax.model.positions import Rotate
+from quillax.model.source import Source
+
+ACTIVATIONS = {"gelu": jax.nn.gelu, "relu": jax.nn.relu, "relu2": lambda x: jax.nn.relu(x) ** 2}
 
 
 class MLP(Part):
@@ -19,7 +22,7 @@ class MLP(Part):
         if self.config.mlp == "swiglu":
             y *= jax.nn.silu(self.linear("gate", x, {"hidden": hidden, "width": width}))
         else:
-            y = jax.nn.gelu(y, approximate=True)
+            y = ACTIVATIONS[self.config.mlp](y)
         return self.linear("down", y, {"width": width, "hidden": hidden}, gain=0)
 
 
@@ -32,11 +35,20 @@ class Block(Part):
         rotate: Rotate,
         cache: LayerCache | None = None,
         dropout_keys: Array | None = None,
+        source: Source | None = None,
     ) -> tuple[Stream, LayerCache | None]:
-        attention = Attention(self.config, self.kernels, name="attention")
-        mlp = MLP(self.config, self.kernels, name="mlp")
+        parts = self.config, self.kernels
 
-        attended, cache = attention(self.norm("attention_norm", x), mask, rotate, cache)
-        x += self.dropout(attended, dropout_keys, site=0)
-        x += self.dropout(mlp(self.norm("mlp_norm", x)), dropout_keys, site=1)
-        return x, cache
+        def norm(place: str, branch: str, x: Stream) -> Stream:
+            return self.norm(f"{branch}_norm", x) if self.config.norm_place == place else x
+
+        attention = Attention(*parts, name="attention")
+        y, cache = attention(norm("pre", "attention", x), mask, rotate, cache)
+        x = norm("post", "attention", x + self.dropout(y, dropout_keys, site=0))
+
+        if source is not None:
+            y, cache = CrossAttention(*parts, name="cross")(norm("pre", "cross", x), source, cache)
+            x = norm("post", "cross", x + self.dropout(y, dropout_keys, site=2))
+
+        y = MLP(*parts, name="mlp")(norm("pre", "mlp", x))
+        return norm("post", "mlp", x + self.dropout(y, dropout_keys, site=1)), cache

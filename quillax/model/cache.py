@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from quillax.batch import PADDING
 from quillax.config import ModelConfig
+from quillax.model.kernels import Places
 
 
 class LayerCache(NamedTuple):
@@ -24,11 +25,13 @@ class Cache(NamedTuple):
     """Keys and values of earlier tokens, each in the slot that its position numbers.
 
     A row can start a new sequence at any time: what is left of the old one lies in the new one's
-    future, so it is masked until it is overwritten.
+    future, so it is masked until it is overwritten. Positions past the last slot wrap around,
+    which loses nothing while the slots hold a window and the tokens that are being written.
     """
 
     layers: tuple[LayerCache, ...]
     positions: Int[Array, "batch slots"]
+    segments: Int[Array, "batch slots"] | None = None
 
     @classmethod
     def empty(cls, config: ModelConfig, batch: int, slots: int, dtype: str = "float32") -> "Cache":
@@ -37,19 +40,31 @@ class Cache(NamedTuple):
             LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
             for _ in range(config.layers)
         )
-        return cls(layers, jnp.full((batch, slots), PADDING, jnp.int32))
+        segments = jnp.zeros((batch, slots), jnp.int32) if config.has_source else None
+        return cls(layers, jnp.full((batch, slots), PADDING, jnp.int32), segments)
 
     @property
     def slot_axes(self) -> Any:
         """A tree like this one, of the axis on which each array has its slots."""
         return jax.tree.map(lambda x: min(2, x.ndim - 1), self)
 
-    def positions_with(self, positions: Int[Array, "batch sequence"]) -> Array:
-        return _write(self.positions[:, None], positions[:, None], positions)[:, 0]
+    @property
+    def places(self) -> Places:
+        return Places(self.positions, self.segments)
+
+
+def with_places(slots: Places, new: Places) -> Places:
+    """What each slot holds once the `new` tokens are written."""
+
+    def written(old: Array, values: Array) -> Array:
+        return _write(old[:, None], values[:, None], new.positions)[:, 0]
+
+    return jax.tree.map(written, slots, new)
 
 
 def _write(slots: Array, new: Array, positions: Array) -> Array:
     # Unless every leading axis is indexed, the compiler transposes the whole cache and back.
     rows, heads = jnp.ogrid[: slots.shape[0], : slots.shape[1]]
-    places = slots.at[rows[..., None], heads[..., None], positions[:, None]]
+    own = jax.lax.rem(positions, slots.shape[2])  # Padding stays negative, and is dropped.
+    places = slots.at[rows[..., None], heads[..., None], own[:, None]]
     return places.set(new.astype(slots.dtype), mode="drop", wrap_negative_indices=False)

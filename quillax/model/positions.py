@@ -6,17 +6,19 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from quillax.config import ModelConfig
-from quillax.model.layers import Part, Stream
+from quillax.model.kernels.attention import Bias
+from quillax.model.layers import INIT_GAIN, Part, Stream
 
 Heads = Float[Array, "batch heads sequence size"]
 Rotate = Callable[[Heads], Heads]
 
 
 class Positions(Part):
-    """No positions. A scheme overrides one or both of these methods."""
+    """No positions. A scheme overrides any of these methods."""
 
     def add(self, x: Stream, positions: Int[Array, "#batch sequence"]) -> Stream:
         """Mark the embeddings."""
@@ -25,6 +27,21 @@ class Positions(Part):
     def rotation(self, positions: Int[Array, "#batch sequence"]) -> Rotate:
         """A function that every layer applies to its queries and keys."""
         return lambda heads: heads
+
+    def bias(self, queries: Heads) -> Bias | None:
+        """What one layer adds to its attention scores."""
+        return None
+
+
+class Sinusoidal(Positions):
+    """Channels 2i and 2i + 1 get the sine and cosine of position / 10,000^(2i / width)."""
+
+    def add(self, x: Stream, positions: Int[Array, "#batch sequence"]) -> Stream:
+        width, channels = self.config.width, np.arange(self.config.width)
+        angles = _angles(positions, 10_000.0 ** -(channels // 2 * 2 / width))
+        waves = jnp.where(channels % 2, jnp.cos(angles), jnp.sin(angles))
+        # As in Vaswani et al. 2017, small embeddings are scaled up so as not to be drowned.
+        return x * (1 if self.config.normalises_embeddings else width**0.5) + waves
 
 
 class Learned(Positions):
@@ -40,8 +57,7 @@ class Rotary(Positions):
     """RoPE (Su et al. 2021): channels i and i + size/2 turn by position / base^(2i / size)."""
 
     def rotation(self, positions: Int[Array, "#batch sequence"]) -> Rotate:
-        frequencies = (wave_frequencies(self.config) * slowing(self.config)).astype(np.float32)
-        angles = positions[:, None, :, None].astype(jnp.float32) * frequencies
+        angles = _angles(positions[:, None], wave_frequencies(self.config) * slowing(self.config))
         # Without the barrier, XLA works these out again for every head of every row.
         cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
 
@@ -50,6 +66,48 @@ class Rotary(Positions):
             return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
         return rotate
+
+
+class Alibi(Positions):
+    """ALiBi (Press et al. 2022): a score falls with distance, at a slope that is the head's own."""
+
+    def bias(self, queries: Heads) -> Bias:
+        # Geometric from 2^(-8/n) to 2^-8. Heads beyond a power of two take slopes in between.
+        heads = self.config.heads
+        n = 1 << heads.bit_length() - 1
+        exponents = np.r_[np.arange(1, n + 1), np.arange(heads - n) + 0.5] * -8 / n
+        slopes = np.exp2(exponents, dtype=np.float32)[:, None, None]
+        return Partial(_sloped, jnp.broadcast_to(slopes, (*queries.shape[:3], 1)))
+
+
+def _sloped(slopes: Array, distances: Array) -> Array:
+    return -slopes * jnp.abs(distances)[:, None]
+
+
+class Relative(Positions):
+    """Shaw et al. 2018: each layer adds to a key a trained vector for its clipped distance."""
+
+    @nn.compact
+    def bias(self, queries: Heads) -> Bias:
+        size = self.config.head_size
+        shape = {"distances": 2 * self.config.relative_distance + 1, "channels": size}
+        table = self.weight("keys", shape, std=INIT_GAIN)
+        products = jnp.matmul(queries, table.T, precision="highest")
+        return Partial(_by_distance, products * size**-0.5)
+
+
+def _by_distance(scores: Array, distances: Array) -> Array:
+    # As a product, since the gradient of a look-up is a slow scatter.
+    most = scores.shape[-1] // 2
+    chosen = jax.nn.one_hot(distances.clip(-most, most) + most, 2 * most + 1)
+    return jnp.einsum("bhqd,bqkd->bhqk", scores, chosen, precision="highest")
+
+
+def _angles(positions: Array, frequencies: np.ndarray) -> Array:
+    """In 2^-32 parts of a turn, whole turns overflow away. A float32 product would drift."""
+    steps = (np.round(frequencies / (2 * np.pi) % 1 * 2**32) % 2**32).astype(np.uint32)
+    parts = (positions[..., None].astype(jnp.uint32) * steps).view(jnp.int32)
+    return parts.astype(jnp.float32) * (2 * np.pi / 2**32)
 
 
 def wave_frequencies(config: ModelConfig) -> np.ndarray:
@@ -64,4 +122,11 @@ def slowing(config: ModelConfig) -> np.ndarray:
     return np.interp(frequencies, 2 * np.pi / np.array(config.rope_bands[::-1]), [slowest, 1])
 
 
-SCHEMES: dict[str, type[Positions]] = {"rope": Rotary, "learned": Learned, "none": Positions}
+SCHEMES: dict[str, type[Positions]] = {
+    "rope": Rotary,
+    "alibi": Alibi,
+    "sinusoidal": Sinusoidal,
+    "learned": Learned,
+    "relative": Relative,
+    "none": Positions,
+}

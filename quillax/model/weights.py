@@ -28,7 +28,7 @@ class Weight(NamedTuple):
 
     @property
     def is_matrix(self) -> bool:
-        return len(self.axes) - self.axes.count("layers") > 1
+        return len(self.axes) - self.axes.count("layers") > 1 and "channels" not in self.axes
 
 
 def initial_params(model: Transformer, key: jax.Array) -> Params:
@@ -44,7 +44,11 @@ def _plain(model: Transformer) -> Transformer:
 @functools.cache
 def _initializer(plain: Transformer) -> Any:
     # One short row is enough to create the weights.
-    return jax.jit(lambda key: plain.init(key, Tokens(jnp.zeros((1, 1), jnp.int32)))["params"])
+    def initial(key: jax.Array) -> Params:
+        row = Tokens(jnp.zeros((1, 1), jnp.int32))
+        return plain.init(key, row._replace(source=row))["params"]
+
+    return jax.jit(initial)
 
 
 def _map_boxes(function: Any, boxes: Params) -> Params:
@@ -101,11 +105,24 @@ def parameter_count(model: Transformer) -> int:
 
 
 def flops_per_token(model: Transformer, length: int | None = None) -> int:
-    """Forward and backward: 6 x parameters in products, plus causal attention."""
-    config = model.config
-    sizes = map_weights(lambda weight: weight.is_matrix * math.prod(weight.shape), model)
-    multiplied = sum(jax.tree.leaves(sizes["blocks"])) + model.vocab_size * config.width
-    return 6 * (multiplied + config.layers * config.width * (length or config.context))
+    """Forward and backward: 6 x parameters in products, plus attention.
+
+    A token of an encoder-decoder is one of the source and one of the target.
+    """
+    config, length = model.config, length or model.config.context
+
+    def multiplied(weight: Weight) -> int:
+        return (weight.is_matrix and "layers" in weight.axes) * math.prod(weight.shape)
+
+    weights = sum(jax.tree.leaves(map_weights(multiplied, model)))
+    # Twice the keys that a query sees on average, in a causal layer.
+    reaches = (min(length, config.window_of(layer) or length) for layer in range(config.layers))
+    keys = sum(reach * (2 * length - reach) // length for reach in reaches)
+    # An encoder looks both ways, and cross-attention at the whole source.
+    keys = {"decoder": keys, "encoder": 2 * keys}.get(
+        config.architecture, 3 * keys + 2 * config.layers * length
+    )
+    return 6 * (weights + (model.vocab_size + keys) * config.width)
 
 
 def merged(model: Transformer, params: Params) -> Params:

@@ -87,6 +87,8 @@ class TrainResult:
     val_bits_per_byte: float | None
     tokens_per_second: float | None
     sample: str | None
+    val_loss_by_context: dict[int, float | None] | None = None
+    """For `train.eval_contexts`. A context that the model cannot read has None."""
 
 
 class RunFolder:
@@ -125,9 +127,11 @@ class RunFolder:
         settings = run.config.to_dict()
         data = settings["data"]
         # Absolute, so that `inspect batch` and branches find the data from anywhere.
-        data["paths"] = [shown(as_path(path)) for path in data["paths"]]
-        if isinstance(data["validation"], str):
-            data["validation"] = shown(as_path(data["validation"]))
+        for key in "paths", "targets":
+            data[key] = [shown(as_path(path)) for path in data[key]]
+        for key in "validation", "validation_targets":
+            if isinstance(data[key], str):
+                data[key] = shown(as_path(data[key]))
         data["tokenizer"] = data["tokenizer"] and shown(data["tokenizer"])
         versions = {}
         for name in _RECORDED_PACKAGES:

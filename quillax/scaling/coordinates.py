@@ -13,7 +13,7 @@ import numpy as np
 from quillax.batch import Batch, Tokens
 from quillax.config import Config
 from quillax.data.batches import Batches
-from quillax.data.chat_corpus import open_data
+from quillax.data.packed_corpus import open_data
 from quillax.errors import InputError
 from quillax.model import Kernels, Params, Transformer
 from quillax.model.kernels import set_up

@@ -110,7 +110,7 @@ class Routes:
         self._open[inbox] = jobs = [
             Job(
                 model.tokenizer,
-                model.context,
+                model.config.model,
                 prompt,
                 sampling,
                 sample,

@@ -29,6 +29,7 @@ class Server:
 
     def __init__(self, model: LanguageModel, options: ServeOptions = ServeOptions()) -> None:  # noqa: B008
         """Takes the port at once, so that a busy one is refused before the weights are read."""
+        model.config.model.require("Serving", "decoder")
         self.model, self._wake, self._stopping = model, threading.Event(), False
         self._routes, self._loop = Routes(model, options, self._wake), asyncio.new_event_loop()
         try:

@@ -1,12 +1,13 @@
 """How the model is doing: validation during a run, and a sample at its end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from quillax.console import log
 from quillax.data.corpus import Corpus
 from quillax.data.tokenizer import Tokenizer
-from quillax.evaluate.perplexity import Score, Scorer
+from quillax.errors import InputError
+from quillax.evaluate.perplexity import Score, Scorer, window_sizes
 from quillax.generate.engine import Engine
 from quillax.generate.job import Job
 from quillax.generate.options import Sampling
@@ -21,18 +22,14 @@ SAMPLE = Sampling(max_tokens=200, temperature=0.8, seed=0, no_speculation=True)
 
 class Validator:
     def __init__(self, plan: Plan, corpus: Corpus) -> None:
-        self.held_out, model = corpus.validation, plan.model
-        self.scorer = Scorer(model, corpus.tokenizer, plan.row_length)
+        self.held_out, self.model = corpus.validation, plan.model
+        self.scorer = Scorer(self.model, corpus.tokenizer, plan.row_length)
 
     def __call__(self, params: Params, step: int, check: Callable[[], None]) -> Row:
         """Fields for the step's row of metrics. `check` may raise between batches."""
         if not self.held_out:
             return {}
-        scores = [
-            self.scorer.score(params, source.tokens, report=lambda _: check())
-            for source in self.held_out
-        ]
-        score = Score.mixed(scores, [source.weight for source in self.held_out])
+        score, scores = self._scores(self.scorer, params, check)
         log.info(f"step {step:,}: val loss {score.loss:.4f}, {score.bits_per_byte:.4f} bits a byte")
         row: Row = {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte}
         if len(scores) > 1:
@@ -42,8 +39,31 @@ class Validator:
                 log.info(f"  {name}: {loss:.4f}")
         return row
 
+    def at_contexts(
+        self, params: Params, contexts: Sequence[int], check: Callable[[], None]
+    ) -> dict[int, float | None] | None:
+        losses: dict[int, float | None] = {}
+        for context in contexts if self.held_out else ():
+            try:
+                window_sizes(self.model.config, context, None)
+            except InputError as refusal:
+                log.warning(f"Not validated: {refusal}")
+                losses[context] = None
+                continue
+            scorer = Scorer(self.model, self.scorer.tokenizer, context)
+            losses[context] = self._scores(scorer, params, check)[0].loss
+            log.info(f"At context {context:,}: val loss {losses[context]:.4f}")
+        return losses or None
+
+    def _scores(
+        self, scorer: Scorer, params: Params, check: Callable[[], None]
+    ) -> tuple[Score, list[Score]]:
+        """Of the mixture, and of each source."""
+        scores = [scorer.score(params, s.tokens, report=lambda _: check()) for s in self.held_out]
+        return Score.mixed(scores, [source.weight for source in self.held_out]), scores
+
 
 def sample(model: Transformer, tokenizer: Tokenizer, params: Params) -> str:
     programs = Programs(model.clone(kernels=replace(model.kernels, once=True)), tokenizer, params)
-    job = Job(tokenizer, model.config.context, tokenizer.encode("\n")[-1:], SAMPLE)
+    job = Job(tokenizer, model.config, tokenizer.encode("\n")[-1:], SAMPLE)
     return next(Engine(programs).in_order([job])).completion().text

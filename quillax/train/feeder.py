@@ -27,7 +27,9 @@ class Feeder:
     def abstract(self) -> Batch:
         """The shapes and shardings of every batch."""
         like = self.like
-        return Batch(Tokens(like, like, like) if self.batches.isolate else Tokens(like), like)
+        tokens = Tokens(like, like, like) if self.batches.isolate else Tokens(like)
+        source = tokens if self.batches.config.model.has_source else None
+        return Batch(tokens._replace(source=source), like)
 
     def at(self, step: int) -> Batch:
         tokens, targets = self.batches.at(step)

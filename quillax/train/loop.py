@@ -35,12 +35,15 @@ PROFILED_STEPS = range(3, 6)  # Counted from this process's first.
 
 def step_program(config: Config, plan: Plan) -> Any:
     """The jitted step. It reuses the memory of the state that it is given."""
-    return _jitted_step(plan.model, config.optimizer.without_schedule())
+    return _jitted_step(
+        plan.model, config.optimizer.without_schedule(), config.train.label_smoothing
+    )
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
-def _jitted_step(model: Transformer, config: OptimizerConfig) -> Any:
-    step, placed = functools.partial(train_step, model, config), state_shardings(model, config)
+def _jitted_step(model: Transformer, config: OptimizerConfig, smoothing: float) -> Any:
+    step = functools.partial(train_step, model, config, smoothing=smoothing)
+    placed = state_shardings(model, config)
     return model.kernels.jit(step, donate_argnums=0, out_shardings=(placed, None))
 
 
@@ -154,6 +157,7 @@ class Loop:
 
     def _result(self, step: int, row: Row) -> TrainResult:
         model, finished = self.plan.model, step == self.run.steps
+        params, contexts = self.state.params, self.config.train.eval_contexts * finished
         result = TrainResult(
             step=step,
             tokens=step * self.monitor.step_tokens,
@@ -164,9 +168,10 @@ class Loop:
             val_loss=row.get("val_loss"),
             val_bits_per_byte=row.get("val_bits_per_byte"),
             tokens_per_second=self.monitor.tokens_per_second,
-            sample=assess.sample(model, self.run.tokenizer, self.state.params)
-            if finished and not self.feeder.batches.is_packed
+            sample=assess.sample(model, self.run.tokenizer, params)
+            if finished and model.config.is_causal and not self.feeder.batches.is_packed
             else None,
+            val_loss_by_context=self.validate.at_contexts(params, contexts, self.stop.check),
         )
         self.checkpoints.wait()
         if finished:

@@ -13,7 +13,7 @@ from quillax import sharding
 from quillax.config import Config, Remat
 from quillax.model import Transformer
 from quillax.model.kernels import attention
-from quillax.model.transformer import MAX_UNROLLED_LAYERS
+from quillax.model.stack import is_scanned
 from quillax.train.optimizer import trainable
 from quillax.train.step import TrainState
 
@@ -25,7 +25,9 @@ class MemoryModel:
         shape, kernels, mesh = config.model, model.kernels, model.kernels.mesh
         assert mesh is not None
         tensor, context = sharding.shards(mesh, "heads"), sharding.shards(mesh, "sequence")
-        self.layers, self.tokens_per_row = shape.layers, config.row_length // context
+        self.tokens_per_row = config.row_length // context
+        # A source adds a layer of the encoder, and cross-attention.
+        self.layers = shape.layers * (2.6 if shape.has_source else 1)
         moving = trainable(model, config.optimizer, state.params)
         self.state, self.gradients = _bytes_on_device(state), _bytes_on_device(moving)
 
@@ -33,13 +35,11 @@ class MemoryModel:
         product = 2 if kernels.precision == "bfloat16" and kernels.platform != "cpu" else FLOAT
         width, hidden = shape.width / tensor, shape.hidden_width / tensor
         keys = shape.key_heads * shape.head_size / tensor
-        blocks = (
-            1 if context > 1 else -(-config.row_length // attention.block_size(config.row_length))
-        )
-        scores = FLOAT * shape.heads / tensor * config.row_length * (blocks + 1) / (2 * blocks)
-        scores *= not kernels.uses_cudnn(shape.head_size)
+        seen = [_keys_seen(config, shape.window_of(n), context) for n in range(shape.layers)]
+        scores = FLOAT * shape.heads / tensor * sum(seen) / shape.layers
+        scores *= not kernels.uses_cudnn(shape)
         dense = 15 * FLOAT * width + 5 * product * hidden
-        fused = 0.75 if shape.layers <= MAX_UNROLLED_LAYERS else 1
+        fused = 1 if is_scanned(shape) else 0.75
         products = 2 * width + 2 * keys + (2 if shape.mlp == "swiglu" else 1) * hidden
         self.kept: dict[Remat, float] = {
             "none": fused * (dense + 2.25 * scores),
@@ -67,6 +67,14 @@ class MemoryModel:
         backward = min(2, micro_batches) * self.gradients + kept + max(in_a_layer, in_the_loss)
         batch = 4 * FLOAT * tokens * micro_batches
         return int(self.state + batch + max(backward, self.muon))
+
+
+def _keys_seen(config: Config, window: int | None, pieces: int) -> float:
+    """How many scores a query computes, on average, masked ones included."""
+    length, is_causal = config.row_length, config.model.architecture == "decoder"
+    blocks = -(-length // attention.block_size(length)) if is_causal and pieces == 1 else 1
+    whole = length * (blocks + 1) / (2 * blocks)
+    return min(whole, attention.Band.of(window, is_causal).keys) if window else whole
 
 
 def _bytes_on_device(tree: Any) -> int:

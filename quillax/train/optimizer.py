@@ -68,8 +68,8 @@ def _group(weight: Weight, config: ModelConfig) -> str:
         return "vector"
     if "layers" in weight.axes:
         return "hidden"
-    # Tables that no norm follows start small, so they move at the head's pace.
-    return "embedding" if weight.name == "embedding" and config.normalises_embeddings else "head"
+    # Without the norm, embeddings are small, so they move at the head's pace.
+    return "embedding" if weight.name != "head" and config.normalises_embeddings else "head"
 
 
 def _relative_rate(weight: Weight, group: str, config: OptimizerConfig, width: int) -> float:

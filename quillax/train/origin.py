@@ -21,7 +21,7 @@ FINETUNING_ROW = 1024
 # AdamW's rates for fine-tuning. A wider model takes a smaller one, unless only adapters move.
 RATE_TIMES_WIDTH, WIDTH_SCALED_RATE, LORA_RATE = 0.06, 5e-4, 5e-4
 
-_MAY_CHANGE = {"dropout", "lora_rank", "lora_alpha", "context", "window"}
+_MAY_CHANGE = {"dropout", "lora_rank", "lora_alpha", "context", "window", "global_every"}
 _ROPE = {"rope_base", "rope_factor", "rope_bands"}
 
 
@@ -37,7 +37,9 @@ def inherited(
     for name in config.model.block, config.optimizer.name:
         check_allowed(name, allowed, run_dir if earlier else parent)
     if any("paths" in layer.get("data", ()) for layer in layers):
-        layers = ({"data": {"weights": ()}}, *layers)
+        layers = ({"data": {"weights": (), "targets": ()}}, *layers)
+    if any("validation" in layer.get("data", ()) for layer in layers):
+        layers = ({"data": {"validation_targets": None}}, *layers)
     # These name the parent's own folders.
     return config.updated({"train": {"tensorboard": None, "profile": None}}, *layers)
 
@@ -58,7 +60,8 @@ def finetuning(
     if asked.optimizer.name == "adamw":
         rate = WIDTH_SCALED_RATE if was_scaled else RATE_TIMES_WIDTH / asked.model.width
         optimizer["learning_rate"] = LORA_RATE if asked.model.lora_rank else rate
-    is_text = not (asked.data.paths and holds_chats(asked.data.paths, asked.data))
+    is_chat = asked.data.paths and holds_chats(asked.data.paths, asked.data)
+    is_text = not (is_chat or asked.model.has_source)
     length = min(asked.model.context, FINETUNING_ROW) if is_text else None
     return start.updated({"optimizer": optimizer, "train": {"sequence_length": length}}, *layers)
 

@@ -10,7 +10,7 @@ from quillax.config import Config, Remat
 from quillax.errors import InputError
 from quillax.model import Transformer, flops_per_token
 from quillax.model.kernels.hardware import Device
-from quillax.model.transformer import MAX_UNROLLED_LAYERS
+from quillax.model.stack import is_scanned
 from quillax.train.memory import MemoryModel
 from quillax.train.step import TrainState, abstract_state
 
@@ -72,7 +72,7 @@ class Plan:
         policies: list[Remat] = ["none", "products", "full"]
         if config.train.remat:
             policies = [config.train.remat]
-        elif device.platform == "cpu" and config.model.layers > MAX_UNROLLED_LAYERS:
+        elif device.platform == "cpu" and is_scanned(config.model):
             del policies[0]  # There, stacking a scan's small results costs more than redoing them.
         options = [
             (remat, micro, -(-per_device // micro))

@@ -12,7 +12,8 @@ from quillax.saved.run_folder import Run
 _FIXED = {
     # The data's fingerprint stands in for its other settings.
     "data": {"weights", "validation", "isolate_documents"},
-    "train": {*BUDGETS, "batch_size", "sequence_length", "seed", "precision", "embeddings_from"},
+    "train": {*BUDGETS, "batch_size", "sequence_length", "seed", "precision"}
+    | {"embeddings_from", "label_smoothing"},
     **{section: set(Config().to_dict()[section]) for section in ("model", "optimizer")},
 }
 

@@ -50,11 +50,16 @@ def key_data(seed: int, step: int = 0) -> np.ndarray:
 
 
 def train_step(
-    model: Transformer, config: OptimizerConfig, state: TrainState, batch: Batch, inputs: StepInputs
+    model: Transformer,
+    config: OptimizerConfig,
+    state: TrainState,
+    batch: Batch,
+    inputs: StepInputs,
+    smoothing: float = 0.0,
 ) -> tuple[TrainState, StepMetrics]:
     """`batch` has shape [micro-batches, rows, sequence]."""
     moving = trainable(model, config, state.params)
-    loss, gradients = loss_and_gradients(model, state.params, batch, inputs.key, moving)
+    loss, gradients = loss_and_gradients(model, state.params, batch, inputs.key, moving, smoothing)
     optimizer = make_optimizer(model, config, inputs.learning_rate, inputs.weight_decay)
     updates, optimizer_state = optimizer.update(gradients, state.optimizer, moving)
     stepped = TrainState(optax.apply_updates(moving, updates), optimizer_state, state.skipped)
@@ -67,7 +72,12 @@ def train_step(
 
 
 def loss_and_gradients(
-    model: Transformer, params: Params, batch: Batch, key: ArrayLike, moving: Params | None = None
+    model: Transformer,
+    params: Params,
+    batch: Batch,
+    key: ArrayLike,
+    moving: Params | None = None,
+    smoothing: float = 0.0,
 ) -> tuple[Array, Params]:
     """The mean loss over every scored token of all the micro-batches, and its gradient.
 
@@ -81,7 +91,7 @@ def loss_and_gradients(
         keys = None
         if model.config.dropout:
             keys = jax.vmap(jax.random.fold_in, (None, 0))(random_key(key), examples)
-        return model.loss(overlaid(params, moving), micro_batch, keys)[0] / weight
+        return model.loss(overlaid(params, moving), micro_batch, keys, smoothing)[0] / weight
 
     def add(total: Any, each: tuple[Batch, Array]) -> tuple[Any, None]:
         return optax.tree.add(total, jax.value_and_grad(share_of_loss)(moving, *each)), None

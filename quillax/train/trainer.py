@@ -11,8 +11,8 @@ from quillax import cluster, sharding
 from quillax.config import ClusterConfig, Config
 from quillax.console import log
 from quillax.data.batches import Batches
-from quillax.data.chat_corpus import open_data
 from quillax.data.corpus import Corpus
+from quillax.data.packed_corpus import open_data
 from quillax.data.position import Position
 from quillax.errors import InputError, QuillaxError, is_out_of_memory
 from quillax.files import PathLike
@@ -97,6 +97,8 @@ class Trainer:
         if not source and config.train.embeddings_from:
             source = embedding_donor(config)
         corpus = _open(config, source)
+        if config.train.eval_contexts and corpus.packed_length:
+            raise InputError("train.eval-contexts is for plain text, not for chats or pairs.")
         length = corpus.packed_length or config.train.sequence_length
         chosen = {"precision": kernels.precision, "sequence_length": length}
         config = config.resolved().updated({"train": chosen})
@@ -185,7 +187,7 @@ def _announce(run: Run, plan: Plan, batches: Batches) -> None:
     )
     for source, epochs in zip(batches.corpus.sources, batches.epochs(run.steps), strict=True):
         log.info(f"{source.name}: {len(source.tokens):,} tokens, {epochs:.3g} epochs")
-    log.info(f"Kernels: {model.kernels.describe(model.config.head_size)}")
+    log.info(f"Kernels: {model.kernels.describe(model.config)}")
     if plan.micro_batches > 1 or model.remat != "none":
         log.info(
             f"Micro-batches: {plan.micro_batches} of {plan.micro_batch_size}; remat {model.remat}"

@@ -1,7 +1,7 @@
 """The only code that names a platform. Each fast kernel has a plain reference beside it."""
 
-from quillax.model.kernels.attention import Mask
+from quillax.model.kernels.attention import Mask, Places
 from quillax.model.kernels.choice import Kernels
 from quillax.model.kernels.hardware import PROGRAMS_KEPT, set_up
 
-__all__ = ["PROGRAMS_KEPT", "Kernels", "Mask", "set_up"]
+__all__ = ["PROGRAMS_KEPT", "Kernels", "Mask", "Places", "set_up"]

@@ -2,19 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from quillax import sharding
 from quillax.batch import UNSCORED
 from quillax.config import InferencePrecision, ModelConfig
 from quillax.model.kernels import attention, cross_entropy, hardware, int8, matmul
-from quillax.model.kernels.attention import Keys, Mask, Queries
+from quillax.model.kernels.attention import Bias, Keys, Mask, Places, Queries
 from quillax.model.kernels.hardware import Device
 from quillax.sharding import AnyMesh
 
@@ -53,14 +52,14 @@ class Kernels:
     def logits_per_chunk(self) -> int:
         return 2**24 if self.platform == "cpu" else 2**28
 
-    def describe(self, head_size: int) -> str:
+    def describe(self, model: ModelConfig) -> str:
         """The choice for training, with the reason if it is not the fastest."""
-        if self.uses_cudnn(head_size):
+        if self.uses_cudnn(model):
             kind = "cuDNN flash attention"
         elif self.platform == "gpu":
             kind = (
                 "XLA attention (cuDNN's is faster, but needs an NVIDIA Ampere GPU or later, "
-                "bfloat16, and a head size that is a multiple of 8, up to 128)"
+                "bfloat16, a head size that is a multiple of 8 up to 128, and no bias by distance)"
             )
         else:
             kind = "blocked XLA attention"
@@ -121,32 +120,42 @@ class Kernels:
         return sharding.per_device(rows, self.mesh, inputs, outputs)(table, ids)
 
     def attention(
-        self, q: Queries, k: Keys, v: Keys, mask: Mask, window: int | None = None, *, cached: bool
+        self, q: Queries, k: Keys, v: Keys, mask: Mask, bias: Bias | None = None, *, cached: bool
     ) -> Queries:
         """Attend to a cache's keys, or else to keys in the same order as the queries."""
         product = functools.partial(self.matmul, float32_result=True)
+        is_split = self.mesh is not None and sharding.shards(self.mesh, "sequence") > 1
+        has_flash = not cached and bias is None and self._flashes(q.shape[3])
+        plain = functools.partial(attention.reference, matmul=product, cached=cached)
 
-        def attend(q: Queries, k: Keys, v: Keys, mask: Mask) -> Queries:
-            whole = not cached and q.shape[2] == k.shape[2]
-            if not cached and self.uses_cudnn(q.shape[3]):
-                if whole and mask.query_segments is None and not window:
-                    return attention.cudnn(q, k, v, None)
-                if q.shape[2] % 2 == 0:  # cuDNN's backward pass with a mask needs it.
-                    return attention.cudnn(q, k, v, mask.allowed(window))
-            if whole:
-                return attention.blocked(q, k, v, mask.allowed(window), product)
-            v = v.astype(jnp.float32) if self._widens(q) else v
-            return attention.reference(q, k, v, mask.allowed(window), product, cached=cached)
+        def attend(q: Queries, k: Keys, v: Keys, mask: Mask, bias: Bias | None) -> Queries:
+            if cached:
+                return plain(q, k, v.astype(jnp.float32) if self._widens(q) else v, mask, bias)
+            # cuDNN has no window that looks ahead.
+            if has_flash and mask.is_plain and not is_split and (mask.is_causal or not mask.window):
+                return attention.cudnn(q, k, v, mask, implied=True)
+            # cuDNN's backward pass with a mask needs even lengths.
+            kernel: Any = attention.cudnn if has_flash and q.shape[2] % 2 == 0 else plain
+            if attention.is_narrow(mask):
+                piece = jax.lax.axis_index(sharding.PLACEMENT["sequence"]) if is_split else 0
+                return attention.banded(kernel, q, k, v, mask, bias, piece * q.shape[2])
+            if mask.is_causal and kernel is plain and not is_split:
+                return attention.blocked(kernel, q, k, v, mask, bias)
+            return kernel(q, k, v, mask, bias)
 
-        def placed(x: Array | None, axis: str | None) -> PartitionSpec | None:
-            return None if x is None else sharding.spec("batch" if len(x) > 1 else None, axis)
+        def placed(places: Places, axis: str | None) -> Places:
+            return jax.tree.map(
+                lambda x: sharding.spec("batch" if len(x) > 1 else None, axis), places
+            )
 
         # Queries stay split along the sequence, and each device gathers all keys and values.
         queries = sharding.spec("batch", "heads", "sequence")
         keys = sharding.spec("batch", "heads")
-        masks = Mask._make(map(placed, mask, ("sequence", None, "sequence", None, "sequence")))
-        sharded = sharding.per_device(attend, self.mesh, (queries, keys, keys, masks), queries)
-        return sharded(q, k, v, mask)
+        masks = replace(
+            mask, queries=placed(mask.queries, "sequence"), keys=placed(mask.keys, None)
+        )
+        inputs = queries, keys, keys, masks, queries
+        return sharding.per_device(attend, self.mesh, inputs, queries)(q, k, v, mask, bias)
 
     def cross_entropy(
         self,
@@ -156,6 +165,7 @@ class Kernels:
         vocab_size: int,
         *,
         is_sparse: bool = False,
+        smoothing: float = 0.0,
     ) -> Array:
         """The summed loss of the scored targets. If few may be, the others cost nothing."""
         pieces = sharding.shards(self.mesh, "vocabulary") if self.mesh else 1
@@ -165,6 +175,7 @@ class Kernels:
             self.logits_per_chunk // (1 + is_sparse),
             vocabulary_axis=sharding.PLACEMENT["vocabulary"] if pieces > 1 else None,
             is_sparse=is_sparse,
+            smoothing=smoothing,
         )
 
         def total(hidden: Array, head: Array, targets: Array) -> Array:
@@ -182,6 +193,9 @@ class Kernels:
     def _widens(self, rows: Array) -> bool:
         return self.emulates_bfloat16 and rows.shape[-2] > matmul.FEW_ROWS
 
-    def uses_cudnn(self, head_size: int) -> bool:
+    def uses_cudnn(self, model: ModelConfig) -> bool:
+        return self._flashes(model.head_size) and model.positions not in ("alibi", "relative")
+
+    def _flashes(self, head_size: int) -> bool:
         fits = head_size % 8 == 0 and head_size <= 128
         return self.has_cudnn and self.precision != "float32" and fits

@@ -24,12 +24,15 @@ class Recipe(NamedTuple):
     """Under `shard_map`, the mesh axis that splits the head. Each device returns its share."""
     is_sparse: bool = False
     """Many tokens may be unscored, and the scored ones come first."""
+    smoothing: float = 0.0
+    """The share of each target that is spread evenly over the vocabulary."""
 
 
 def reference(hidden: Hidden, head: Head, targets: Targets, recipe: Recipe) -> Array:
     """The sum of -log softmax(logits)[target], from the full logits."""
     log_probabilities = jax.nn.log_softmax(recipe.matmul(hidden, head[: recipe.vocab_size]))
     picked = jnp.take_along_axis(log_probabilities, targets[:, None], axis=1)[:, 0]
+    picked += recipe.smoothing * (log_probabilities.mean(axis=1) - picked)
     return -jnp.sum(picked, where=targets != UNSCORED)
 
 
@@ -76,8 +79,12 @@ def _loss_and_slope(
     total = jax.lax.psum(odds.sum(axis=1, keepdims=True), axis)
     is_here = (targets >= first) & (targets < first + _rows(head))
     losses = jnp.log(total) - jnp.take_along_axis(logits, targets - first, axis=1, mode="clip")
-    slope = jnp.where(targets != UNSCORED, odds / total - (columns == targets), 0)
-    return jnp.sum(losses, where=is_here), slope
+    loss, slope = jnp.sum(losses, where=is_here), odds / total - (columns == targets)
+    if recipe.smoothing:
+        moved = (columns == targets) - (columns < recipe.vocab_size) / recipe.vocab_size
+        moved *= recipe.smoothing * (targets != UNSCORED)
+        loss, slope = loss + jnp.sum(moved * (logits - jnp.log(total))), slope + moved
+    return loss, jnp.where(targets != UNSCORED, slope, 0)
 
 
 def _rows(head: Any) -> int:

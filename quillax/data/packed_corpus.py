@@ -1,4 +1,4 @@
-"""From files of conversations to packed rows, for training and for scoring."""
+"""From files of conversations or of pairs to packed rows, for training and for scoring."""
 
 import hashlib
 from collections import Counter
@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quillax.config import Config, DataConfig
+from quillax.config import Config, DataConfig, ModelConfig
 from quillax.console import log
 from quillax.data import holdout
 from quillax.data.chat_template import with_template
 from quillax.data.conversations import examples, holds_chats, read_conversations
 from quillax.data.corpus import Corpus, Source, open_corpus, open_tokens, source_name
-from quillax.data.packing import PackedRows, flagged
+from quillax.data.packing import PackedRows, flagged, round_length
+from quillax.data.pairs import PairReader
 from quillax.data.preparation import text_files
 from quillax.data.sources import SourceFile, apart_from
 from quillax.data.stream import Stream
@@ -22,36 +23,33 @@ from quillax.errors import InputError
 
 SHORTEST_ROW, LONGEST_DEFAULT_ROW = 128, 4096
 
-Chat = list[np.ndarray]
-"""A conversation's `flagged` examples."""
+Record = list[np.ndarray]
+"""A conversation's `flagged` examples, or a pair's two sides."""
 
 
 def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
-    """A run's data, whether it is chats or text."""
+    """A run's data, whether it is text, chats or pairs."""
     data = config.data
-    if not holds_chats(data.paths, data):
+    if not _is_packed(data, config.model):
         return open_corpus(data, tokenizer)
     frozen = config.model.lora_rank or config.optimizer.freeze_embeddings
     tokenizer = tokenizer or load_tokenizer(data.tokenizer or "bytes")
     asked = config.train.sequence_length
-    reader = ChatReader(
-        with_template(tokenizer, trains_embeddings=not frozen),
-        data,
-        asked or min(config.model.context, LONGEST_DEFAULT_ROW),
-    )
+    limit = asked or min(config.model.context, LONGEST_DEFAULT_ROW)
+    reader = _reader(data, config.model, tokenizer, limit, trains_embeddings=not frozen)
 
     given = text_files([data.validation]) if isinstance(data.validation, str) else []
     training, held_out = [], []
     groups = [(path,) for path in data.paths] if data.weights else [data.paths]
     for paths, weight in zip(groups, data.shares, strict=True):
         name = source_name(paths)
-        chats = reader.read(name, apart_from(text_files(paths), given))
+        records = reader.read(name, apart_from(text_files(paths), given))
         kept, held = (
-            (chats, []) if isinstance(data.validation, str) else _split(chats, data.validation)
+            (records, []) if isinstance(data.validation, str) else _split(records, data.validation)
         )
         if not kept or (not held and data.validation and not given):
             raise InputError(
-                f"{name} has too few different conversations to hold some out. "
+                f"{name} has too few different records to hold some out. "
                 "Add more, or set --data.validation 0."
             )
         training.append((name, weight, kept))
@@ -62,7 +60,7 @@ def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
 
     length = asked or reader.row_length
     sources, validation = (
-        [Source(name, weight, pack(chats, length)) for name, weight, chats in each]
+        [Source(name, weight, _packed(reader, records, length)) for name, weight, records in each]
         for each in (training, held_out)
     )
     marks = [_digest([source.tokens.rows]) for source in sources + validation]  # type: ignore[union-attr]
@@ -72,19 +70,31 @@ def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
 
 
 def open_for_scoring(
-    config: DataConfig, tokenizer: Tokenizer, context: int
+    config: DataConfig, model: ModelConfig, tokenizer: Tokenizer, context: int
 ) -> tuple[Stream | PackedRows, int]:
     """Everything at `config.paths`, and the shortest round row that loses nothing of `context`."""
-    if not holds_chats(config.paths, config):
+    if not _is_packed(config, model):
         tokens = open_tokens(config.paths, config, tokenizer)
-        return tokens, _round_length(len(tokens), context)
-    reader = ChatReader(with_template(tokenizer), config, context)
-    chats = reader.read(source_name(config.paths), text_files(config.paths))
-    return pack(chats, reader.row_length), reader.row_length
+        return tokens, round_length(len(tokens), context, SHORTEST_ROW)
+    reader = _reader(config, model, tokenizer, context)
+    records = reader.read(source_name(config.paths), text_files(config.paths))
+    return _packed(reader, records, reader.row_length), reader.row_length
 
 
-def _round_length(inputs: int, limit: int) -> int:
-    return min(limit, max(SHORTEST_ROW, 1 << (inputs - 1).bit_length()))
+def _is_packed(data: DataConfig, model: ModelConfig) -> bool:
+    if data.targets or data.validation_targets:
+        model.require("data.targets", "encoder-decoder")
+    if is_chat := not model.has_source and holds_chats(data.paths, data):
+        model.require("A file of chats", "decoder")
+    return is_chat or model.has_source
+
+
+def _reader(
+    data: DataConfig, model: ModelConfig, tokenizer: Tokenizer, limit: int, **template: bool
+) -> "ChatReader | PairReader":
+    if model.has_source:
+        return PairReader(tokenizer, data, limit)
+    return ChatReader(with_template(tokenizer, **template), data, limit)
 
 
 class ChatReader:
@@ -96,9 +106,9 @@ class ChatReader:
     @property
     def row_length(self) -> int:
         """A round length that holds everything read so far."""
-        return _round_length(self._longest - 1, self.limit)
+        return round_length(self._longest - 1, self.limit, SHORTEST_ROW)
 
-    def read(self, name: str, files: Sequence[SourceFile]) -> list[Chat]:
+    def read(self, name: str, files: Sequence[SourceFile]) -> list[Record]:
         chats, counts = [], Counter[str]()
         for place, messages in (c for file in files for c in read_conversations(file, self.config)):
             try:
@@ -124,21 +134,24 @@ class ChatReader:
         log.info(f"{name}: {len(chats):,} chats, {counts['targets']:,} scored tokens; {losses}")
         return chats
 
+    def pack(self, chats: Sequence[Record], length: int) -> PackedRows:
+        return PackedRows([example for chat in chats for example in chat], length)
 
-def pack(chats: list[Chat], length: int) -> PackedRows:
+
+def _packed(reader: ChatReader | PairReader, records: list[Record], length: int) -> PackedRows:
     """In the order of their hashes, so that a sorted file gives mixed rows."""
-    return PackedRows([each for chat in sorted(chats, key=_digest) for each in chat], length)
+    return reader.pack(sorted(records, key=_digest), length)
 
 
-def _split(chats: list[Chat], fraction: float | None) -> tuple[list[Chat], list[Chat]]:
+def _split(records: list[Record], fraction: float | None) -> tuple[list[Record], list[Record]]:
     """Those with the lowest hashes are held out, so copies stay together."""
-    marks = list(map(_digest, chats))
-    distinct, tokens = sorted(set(marks)), sum(len(each) for chat in chats for each in chat)
+    marks = list(map(_digest, records))
+    distinct, tokens = sorted(set(marks)), sum(len(each) for record in records for each in record)
     share = holdout.default_fraction(tokens) if fraction is None else fraction
     held = set(distinct[: max(round(share * len(distinct)), bool(fraction))])
-    sides: tuple[list[Chat], list[Chat]] = [], []
-    for chat, mark in zip(chats, marks, strict=True):
-        sides[mark in held].append(chat)
+    sides: tuple[list[Record], list[Record]] = [], []
+    for record, mark in zip(records, marks, strict=True):
+        sides[mark in held].append(record)
     return sides
 
 

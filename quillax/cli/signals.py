@@ -1,0 +1,41 @@
+"""SIGTERM and Ctrl-C as exceptions, raised only where they cannot be lost."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from types import FrameType
+from typing import Any
+
+from quillax.errors import Stopped
+
+RETRY_SECONDS = 0.05
+
+
+def raise_on_signals() -> None:
+    signal.signal(signal.SIGTERM, _stop)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, _stop)
+    sys.unraisablehook = _unraisable
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    # An exception inside a native module's import is swallowed, or aborts the process.
+    files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+    if any(name.startswith("<frozen importlib") for name in files):
+        _again(number)
+        return
+    raise Stopped(number) if number == signal.SIGTERM else KeyboardInterrupt
+
+
+def _unraisable(lost: Any) -> None:
+    """Python drops an exception from a finalizer, or from the collector's callback."""
+    if isinstance(lost.exc_value, KeyboardInterrupt):
+        _again(getattr(lost.exc_value, "signal_number", signal.SIGINT))
+    else:
+        sys.__unraisablehook__(lost)
+
+
+def _again(number: int) -> None:
+    threading.Timer(RETRY_SECONDS, os.kill, (os.getpid(), number)).start()

@@ -1,0 +1,69 @@
+"""One text through the model, and the tokens that it finds likeliest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quillax.batch import PADDING, Tokens
+from quillax.config import ModelConfig
+from quillax.data.packing import round_length
+from quillax.data.tokenizer import Tokenizer
+from quillax.errors import InputError
+from quillax.settings import Count, NonNegative, Setting
+
+SHORTEST_ROW = 16
+
+
+@dataclass(frozen=True)
+class Candidate:
+    token_id: int
+    logit: float
+    probability: float
+    text: str
+
+
+def padded(model: ModelConfig, ids: Sequence[int], source: Sequence[int] | None = None) -> Tokens:
+    """A batch of one row, at a length that few programs need to be compiled for."""
+    if len(ids) > model.context:
+        raise InputError(
+            f"The text has {len(ids):,} tokens, but the model's context is {model.context:,}. "
+            "Shorten it."
+        )
+    row = np.full((2, 1, round_length(len(ids), model.context, SHORTEST_ROW)), PADDING, np.int32)
+    row[:, 0, : len(ids)] = ids, range(len(ids))
+    return Tokens(row[0].clip(0), row[1], source=None if source is None else padded(model, source))
+
+
+def with_masks(tokenizer: Tokenizer, text: str, mask: str) -> list[int]:
+    """A mask stands for one token. A word's token includes the space before it."""
+    if not mask or mask not in text:
+        raise InputError(f"The text has no {mask or 'mask'} to fill in.")
+    *before, last = text.split(mask)
+    ids: list[int] = []
+    for piece in before:
+        piece = piece if tokenizer.is_bytes else piece.removesuffix(" ")
+        ids += [*tokenizer.encode(piece, continues=bool(ids)), tokenizer.mask_id]
+    return ids + tokenizer.encode(last, continues=True)
+
+
+def likeliest(
+    tokenizer: Tokenizer, logits: np.ndarray, top: int, temperature: float = 1.0, begun: bytes = b""
+) -> list[Candidate]:
+    """Of the tokens that can be generated. `begun` is a character that they may complete."""
+    top = Setting("top", Count, None, "").check(top)
+    temperature = Setting("temperature", NonNegative, None, "").check(temperature)
+    ids = np.flatnonzero(tokenizer.usable)
+    ids = ids[np.argsort(-logits[ids], kind="stable")]
+    gaps = logits[ids].astype(float) - logits[ids[0]]
+    with np.errstate(over="ignore"):
+        odds = np.exp(gaps / temperature) if temperature else ids == ids[0]
+
+    def text(token: int) -> str:
+        content = tokenizer.decode_bytes([token])
+        return (begun + content).decode(errors="backslashreplace") if content else ""
+
+    return [
+        Candidate(token, float(logits[token]), share, text(token) or tokenizer.spelling([token]))
+        for token, share in zip(ids[:top].tolist(), (odds / odds.sum()).tolist(), strict=False)
+    ]
