@@ -30,4 +30,4 @@ class ParallelBlock(Part):
 
 def lion(model, config, learning_rate, weight_decay):
     """The rate and the decay are traced values, which follow the run's schedule."""
-    return optax.lion(learning_rate, b1=config.momentum, weight_decay=weight_decay)
+    return optax.lion(learning_rate, b1=config.first_beta, weight_decay=weight_decay)

@@ -299,7 +299,10 @@ class OptimizerConfig(Settings):
         True, "Scale rates with the width, so that they transfer. Off, AdamW's are all equal."
     )
     weight_decay: NonNegative = setting(0.0, "Matrices shrink by this times the rate each step.")
-    momentum: ProperFraction = setting(0.9, "Muon's momentum and Adam's first beta.")
+    momentum: ProperFraction = setting(0.9, "Muon's momentum.")
+    beta1: ProperFraction | None = setting(
+        None, "Adam's first beta. By default 0.8 beside Muon, and else 0.9."
+    )
     beta2: ProperFraction = setting(0.95, "Adam's second beta.")
     clip: NonNegative = setting(1.0, "Largest gradient norm. 0 turns clipping off.")
     schedule: Literal["wsd", "cosine"] = setting("wsd", "Warmup-stable-decay, or cosine.")
@@ -311,6 +314,10 @@ class OptimizerConfig(Settings):
     @property
     def peak_rate(self) -> float:
         return self.learning_rate or (0.02 if self.name == "muon" else 0.002)
+
+    @property
+    def first_beta(self) -> float:
+        return (0.8 if self.name == "muon" else 0.9) if self.beta1 is None else self.beta1
 
     def without_schedule(self) -> "OptimizerConfig":
         """The part that is compiled into a step. The rest are its arguments."""
@@ -436,7 +443,10 @@ class Config:
                     "kv_heads": model.key_heads,
                     "mlp_ratio": model.hidden_width / model.width,
                 },
-                "optimizer": {"learning_rate": self.optimizer.peak_rate},
+                "optimizer": {
+                    "learning_rate": self.optimizer.peak_rate,
+                    "beta1": self.optimizer.first_beta,
+                },
             }
         )
 

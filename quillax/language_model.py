@@ -15,13 +15,14 @@ from quillax.console import progress
 from quillax.data import chat_template
 from quillax.data.chat_template import Message
 from quillax.data.packed_corpus import open_for_scoring
+from quillax.data.tokenizer import MASK
 from quillax.errors import InputError
 from quillax.evaluate import tasks
 from quillax.evaluate.bleu import Bleu, bleu
 from quillax.evaluate.carrying import carried
 from quillax.evaluate.embeddings import embedded
 from quillax.evaluate.likelihood import Likelihood, Likelihoods
-from quillax.evaluate.options import MASK, BleuOptions, TaskOptions
+from quillax.evaluate.options import BleuOptions, TaskOptions
 from quillax.evaluate.perplexity import Score, Scorer, window_sizes
 from quillax.evaluate.predictions import Candidate, likeliest, padded, with_masks
 from quillax.evaluate.task_files import read_questions
@@ -108,6 +109,12 @@ class LanguageModel:
         rows += [] if source is None else [self.prompt_ids(list(source), limited=False)]
         tokens = padded(self._shape, *rows)
         return np.array(self._logits(self.params, tokens))[: len(ids)]
+
+    def next_tokens(self, prompt: Prompt, top: int = 10, temperature: float = 1) -> list[Candidate]:
+        """The `top` likeliest tokens after a prompt, with the probabilities that sampling uses."""
+        self._shape.require("A next token", "decoder")
+        ids = self.prompt_ids(prompt) or [self.tokenizer.end_of_text]
+        return likeliest(self.tokenizer, self.logits(ids)[-1], top, temperature)
 
     def fill(self, text: str, top: int = 5, mask: str = MASK) -> list[list[Candidate]]:
         """An encoder's `top` likeliest tokens for each `mask` in the text."""

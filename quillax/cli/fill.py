@@ -4,21 +4,21 @@ import argparse
 
 from quillax.cli.flags import Flags, add_action, add_model, add_top, opened, text
 from quillax.cli.output import print_json, print_tokens
-from quillax.evaluate.options import MASK
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--text", "--prompt", metavar="TEXT", type=text, required=True)
     parser.add_argument(
-        "--mask", metavar="TEXT", type=text, default=MASK, help=f"By default {MASK}."
+        "--mask", metavar="TEXT", type=text, default=argparse.SUPPRESS, help="By default [MASK]."
     )
     add_top(parser, 5)
     add_action(parser, _fill)
 
 
 def _fill(flags: Flags) -> None:
-    masks = opened(flags).fill(flags.text, flags.top, flags.mask)
+    marker = {"mask": flags.mask} if "mask" in flags else {}
+    masks = opened(flags).fill(flags.text, flags.top, **marker)
     if flags.json:
         print_json({"masks": masks})
         return

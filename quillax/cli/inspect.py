@@ -1,8 +1,9 @@
-"""Show a text's tokens, a step's batch, or how a model's updates scale with its width."""
+"""Look at tokens, embeddings, attention, predictions, batches, or how updates scale."""
 
 import argparse
 
 import quillax
+from quillax.cli import inside
 from quillax.cli.flags import (
     Flags,
     add_action,
@@ -31,6 +32,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_action(tokens, _tokens)
     add_data(tokens)
 
+    inside.add_views(views)
+
     batch = views.add_parser("batch", help="The rows that a run reads at any step.")
     batch.add_argument("run", metavar="RUN", help="A run folder.")
     batch.add_argument("--step", metavar="N", type=count, default=1, help="Counted from 1.")
@@ -45,7 +48,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _tokens(flags: Flags) -> None:
-    from quillax.inspection import density
+    from quillax.inspection.data import density
 
     config = DataConfig(**given(flags, DataConfig))
     if flags.text is None and not config.paths:
@@ -67,7 +70,7 @@ def _tokens(flags: Flags) -> None:
 
 
 def _batch(flags: Flags) -> None:
-    from quillax.inspection import batch_of
+    from quillax.inspection.data import batch_of
 
     rows = batch_of(flags.run, flags.step, DataConfig(**given(flags, DataConfig)).paths)
     if flags.json:
@@ -75,6 +78,8 @@ def _batch(flags: Flags) -> None:
         return
     for number, row in enumerate(rows):
         print(f"{number:4}  {row.source}  {_quoted(row.text)}")
+        if row.source_text is not None:
+            print(f"      from {_quoted(row.source_text)}")
 
 
 def _coordinates(flags: Flags) -> None:

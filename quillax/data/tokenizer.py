@@ -15,7 +15,7 @@ from quillax.files import PathLike, as_path, write_record
 
 FORMAT_VERSION = 1
 VOCABULARY_FILE = "vocabulary.json"
-END_OF_TEXT = "<|endoftext|>"
+END_OF_TEXT, MASK = "<|endoftext|>", "[MASK]"
 RESERVED = (END_OF_TEXT, "<|im_start|>", "<|im_end|>")
 
 LLAMA3_PATTERN = (
@@ -131,7 +131,7 @@ class Tokenizer:
 
     def spelling(self, ids: Iterable[int]) -> str:
         """The text of these ids, with special tokens named and broken characters as escapes."""
-        names = self.special_names
+        names = {self.mask_id: MASK} | self.special_names
         content = b"".join(self.decode_bytes([id]) or names.get(id, "").encode() for id in ids)
         return content.decode(errors="backslashreplace")
 

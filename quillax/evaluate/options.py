@@ -5,8 +5,6 @@ from typing import Literal
 
 from quillax.settings import Count, Natural, Seed, Settings, setting
 
-MASK = "[MASK]"
-
 
 @dataclass(frozen=True)
 class BleuOptions(Settings):

@@ -48,9 +48,9 @@ def with_masks(tokenizer: Tokenizer, text: str, mask: str) -> list[int]:
 
 
 def likeliest(
-    tokenizer: Tokenizer, logits: np.ndarray, top: int, temperature: float = 1.0, begun: bytes = b""
+    tokenizer: Tokenizer, logits: np.ndarray, top: int, temperature: float = 1.0
 ) -> list[Candidate]:
-    """Of the tokens that can be generated. `begun` is a character that they may complete."""
+    """Of the tokens that can be generated."""
     top = Setting("top", Count, None, "").check(top)
     temperature = Setting("temperature", NonNegative, None, "").check(temperature)
     ids = np.flatnonzero(tokenizer.usable)
@@ -59,11 +59,7 @@ def likeliest(
     with np.errstate(over="ignore"):
         odds = np.exp(gaps / temperature) if temperature else ids == ids[0]
 
-    def text(token: int) -> str:
-        content = tokenizer.decode_bytes([token])
-        return (begun + content).decode(errors="backslashreplace") if content else ""
-
     return [
-        Candidate(token, float(logits[token]), share, text(token) or tokenizer.spelling([token]))
+        Candidate(token, float(logits[token]), share, tokenizer.spelling([token]))
         for token, share in zip(ids[:top].tolist(), (odds / odds.sum()).tolist(), strict=False)
     ]

@@ -75,12 +75,19 @@ class Part(nn.Module):
         """Each row has its own key, so its mask is the same however the batch is split."""
         if keys is None or not self.config.dropout:
             return x
-        keep = 1 - self.config.dropout
+        # A hash of each place is several times cheaper than JAX's generator, and fuses.
+        seeds = jax.random.key_data(jax.vmap(jax.random.fold_in, (0, None))(keys, site))
+        places = jnp.arange(x[0].size, dtype=jnp.uint32).reshape(x.shape[1:])
+        noise = _hashed(_hashed(places + seeds[:, :1, None]) ^ seeds[:, 1:2, None])
+        rate = self.config.dropout
+        return jnp.where(noise >= jnp.uint32(int(rate * 2**32)), x / (1 - rate), 0)
 
-        def kept(key: Array) -> Array:
-            return jax.random.bernoulli(jax.random.fold_in(key, site), keep, x.shape[1:])
 
-        return jnp.where(jax.vmap(kept)(keys), x / keep, 0)
+def _hashed(x: Array) -> Array:
+    """MurmurHash3's last step, in which each bit of the input affects every bit of the output."""
+    x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
+    return x ^ x >> 16
 
 
 def unit_rms(x: Array, epsilon: float) -> Array:

@@ -43,7 +43,9 @@ def drawn(figure: Figure, format: str) -> bytes:
                 matplotlib.ticker.LogLocator(subs=steps if _is_narrow(figure) else (1,))
             )
             axis.set_major_formatter(
-                lambda value, _: f"{value:.3g}".replace("e+0", "e").replace("e+", "e")
+                lambda value, _: f"{value:.{4 if value < 1e4 else 3}g}".replace("e+0", "e").replace(
+                    "e+", "e"
+                )
             )
             axis.set_minor_formatter(matplotlib.ticker.NullFormatter())
         handles = _plot(axes, figure)

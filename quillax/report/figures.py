@@ -65,6 +65,16 @@ def curves(runs: Sequence[Summary]) -> list[Figure]:
     return [figure for figure in figures.values() if figure.series]
 
 
+def by_context(runs: Sequence[Summary]) -> list[Figure]:
+    figure = Figure("contexts", "Validation loss by context", "context", "nats a token")
+    for run in runs:
+        losses = (run.result and run.result.val_loss_by_context) or {}
+        if pairs := sorted(pair for pair in losses.items() if pair[1] is not None):
+            x, y = np.array(pairs).T
+            figure.series.extend(Series(run.name, kind, x, y) for kind in ("line", "points"))
+    return [figure] if figure.series else []
+
+
 def parabolas(points: Points) -> list[Figure]:
     figure = Figure("isoflop", "IsoFLOP curves", "parameters", "validation loss")
     for curve in isoflop.curves(points):

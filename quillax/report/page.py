@@ -2,15 +2,14 @@
 
 import base64
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 from upath import UPath
 
 from quillax.errors import InputError, suggest
-from quillax.files import PathLike, as_path, atomic_writer, reading, writing
+from quillax.files import PathLike, as_path, atomic_writer, writing
 from quillax.report import figures
 from quillax.report.drawing import drawn
+from quillax.report.html import page_path, write_page
 from quillax.scaling import comparison, fitting
 from quillax.scaling.law import Fitter
 from quillax.scaling.points import points_of
@@ -19,7 +18,6 @@ from quillax.scaling.spreadsheets import as_csv
 
 FORMATS = ("pdf", "png", "svg")
 MAX_SAMPLES = 12
-_SIGNATURE = b'<meta name="generator" content="Quillax">'
 
 
 def write_report(
@@ -29,24 +27,19 @@ def write_report(
     figure_format: str = "pdf",
 ) -> list[str]:
     """Write the page, and if asked each figure with its CSV. Returns the files' names."""
-    import jinja2
-
     if figure_format not in FORMATS:
         raise InputError(
             f"figure-format cannot be {figure_format}. {suggest(figure_format, FORMATS)}"
         )
-    with reading(target := as_path(out)):
-        if target.is_dir() or (
-            target.exists() and _SIGNATURE not in (target.fs.head(target.path) or _SIGNATURE)
-        ):
-            raise InputError(f"{target} is not an earlier report. Name a new file.")
+    target = page_path(out)
     runs = read_runs(locations)
     scaling, law = _scaling(runs)
-    shown = [*scaling, *figures.curves(runs)]
+    shown = [*scaling, *figures.by_context(runs), *figures.curves(runs)]
     groups = comparison.compared(runs) if len(runs) > 1 else []
 
-    environment = jinja2.Environment(autoescape=True, finalize=_readable)
-    page = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8")).render(
+    write_page(
+        target,
+        "page.html",
         runs=runs,
         law=law,
         groups=groups,
@@ -57,7 +50,7 @@ def write_report(
             key=lambda run: getattr(run.result, "val_bits_per_byte", None) or 0,
         )[:MAX_SAMPLES],
     )
-    files: dict[UPath, bytes] = {target: page.encode(errors="replace")}
+    files: dict[UPath, bytes] = {}
     for figure in shown if figures_folder is not None else []:
         stem = as_path(figures_folder or "") / figure.name
         files[stem.with_suffix(f".{figure_format}")] = drawn(figure, figure_format)
@@ -65,7 +58,7 @@ def write_report(
     for path, content in files.items():
         with writing(path), atomic_writer(path) as file:
             file.write(content)
-    return [str(path) for path in files]
+    return [str(path) for path in [target, *files]]
 
 
 def _scaling(runs: Sequence[Summary]) -> tuple[list[figures.Figure], fitting.Fit | str | None]:
@@ -82,9 +75,3 @@ def _scaling(runs: Sequence[Summary]) -> tuple[list[figures.Figure], fitting.Fit
     except InputError as refusal:
         return found, str(refusal)
     return [*found, figures.frontier_figure(points, fitter.law, resampled)], law
-
-
-def _readable(value: Any) -> Any:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return "" if value is None else f"{value:,}" if type(value) is int else value

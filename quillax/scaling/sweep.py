@@ -101,7 +101,8 @@ class Sweep:
                     f"Run {len(rows) + 1} of {sum(len(each) for _, each in chosen)}: {cell.name}"
                 )
                 rows.append({"index": number, "name": cell.name} | self._train(cell, task[-1]))
-        return rows
+        every = dict.fromkeys(key for row in rows for key in row)
+        return [every | row for row in rows]
 
     def _train(self, cell: Cell, trunk: Cell) -> Row:
         folder, source = RunFolder(self._path(cell)), RunFolder(self._path(trunk))
@@ -121,7 +122,8 @@ class Sweep:
         except DivergedError as error:
             log.warning(str(error).partition("\n")[0])
             return row | {"status": "diverged"}
-        return {key: getattr(result, key, "finished") for key in row}
+        by_context = {f"at_{n}": loss for n, loss in (result.val_loss_by_context or {}).items()}
+        return {key: getattr(result, key, "finished") for key in row} | by_context
 
     def _path(self, cell: Cell) -> UPath:
         return as_path(self.folder) / cell.name

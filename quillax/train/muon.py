@@ -1,7 +1,7 @@
 """Muon (Jordan et al. 2024): momentum, with each matrix's update made orthogonal.
 
-This computes what `optax.contrib.scale_by_muon` does, but in the model's precision and with the
-matrices shared out among the devices.
+Unlike `optax.contrib.scale_by_muon`, it iterates in the model's precision, in fewer steps, and with
+the matrices shared out among the devices.
 """
 
 import math
@@ -16,22 +16,37 @@ from quillax.model import Kernels
 
 Stack = Float[Array, "layers outputs inputs"]
 
-NEWTON_SCHULZ_STEPS = 5
-COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+# Each step's polynomial is the one that comes nearest to 1 over the range that the step before
+# leaves, as in Polar Express (Amsel et al. 2025), with 2% to spare at the top for rounding. Three
+# steps bring singular values from 0.015 up to within 0.18 of 1, and four those from 0.004.
+THREE_STEPS = (7.5738, -20.8915, 14.7576), (3.4359, -2.5776, 0.5208), (2.387, -1.6954, 0.3976)
+FOUR_STEPS = (
+    (7.5738, -20.8915, 14.7576),
+    (4.0969, -3.3066, 0.6834),
+    (3.362, -2.4965, 0.5028),
+    (2.3317, -1.6495, 0.3931),
+)
+LARGEST_FOR_THREE = 384
 
 
 def orthogonalized(x: Stack, kernels: Kernels) -> Stack:
     """Push every singular value towards 1 by iterating X <- aX + b(XX^T)X + c(XX^T)^2 X."""
     if x.shape[1] > x.shape[2]:
         return orthogonalized(x.mT, kernels).mT
-    a, b, c = COEFFICIENTS
 
-    def iterate(_: int, x: Stack) -> Stack:
-        gram = kernels.matmul(x, x)
-        return a * x + kernels.matmul(b * gram + c * kernels.matmul(gram, gram), x.mT)
+    def iterate(x: Stack, step: Array) -> tuple[Stack, None]:
+        a, b, c, is_first = step
+        gram = kernels.matmul(x, x, float32_result=True)
+        square = kernels.matmul(gram, gram, float32_result=True)
+        # This bounds the largest singular value far more tightly than the norm of X does.
+        bound = jnp.linalg.norm(square, axis=(1, 2), keepdims=True) ** 0.25 + 1e-6
+        scale = jnp.where(is_first, 1 / bound, 1)
+        polynomial = b * scale**3 * gram + c * scale**5 * square
+        return a * scale * x + kernels.matmul(polynomial, x.mT), None
 
+    steps = THREE_STEPS if x.shape[1] <= LARGEST_FOR_THREE else FOUR_STEPS
     x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-12
-    return jax.lax.fori_loop(0, NEWTON_SCHULZ_STEPS, iterate, x)
+    return jax.lax.scan(iterate, x, jnp.array([(*step, not n) for n, step in enumerate(steps)]))[0]
 
 
 def orthogonalized_on_mesh(stack: Stack, placed: PartitionSpec, kernels: Kernels) -> Stack:

@@ -51,7 +51,7 @@ def make_optimizer(
     def update(directions: Params, params: Any) -> Params:
         return map_weights(scaled, model, groups, directions, params)
 
-    adam = optax.scale_by_adam(b1=config.momentum, b2=config.beta2, eps=1e-10)
+    adam = optax.scale_by_adam(b1=config.first_beta, b2=config.beta2, eps=1e-10)
     momentum = optax.trace(config.momentum, nesterov=True)
     rules = map_weights(
         lambda _, group: config.name if group == "hidden" else "adamw", model, groups

@@ -9,7 +9,7 @@ import pytest
 
 import quillax
 from quillax.cli import main
-from quillax.inspection import batch_of
+from quillax.inspection.data import batch_of
 from tests.helpers import (
     GPT2,
     assert_same_run,

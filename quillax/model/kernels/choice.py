@@ -169,10 +169,13 @@ class Kernels:
     ) -> Array:
         """The summed loss of the scored targets. If few may be, the others cost nothing."""
         pieces = sharding.shards(self.mesh, "vocabulary") if self.mesh else 1
+        # On a CPU small chunks stay in its cache, but each also passes over the head's gradient.
+        chunk = self.logits_per_chunk
+        chunk //= 4 if self.platform == "cpu" and vocab_size * hidden.shape[2] <= chunk // 4 else 1
         recipe = cross_entropy.Recipe(
             vocab_size,
             functools.partial(self.matmul, float32_result=True),
-            self.logits_per_chunk // (1 + is_sparse),
+            chunk // (1 + is_sparse),
             vocabulary_axis=sharding.PLACEMENT["vocabulary"] if pieces > 1 else None,
             is_sparse=is_sparse,
             smoothing=smoothing,

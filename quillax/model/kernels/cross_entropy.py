@@ -73,7 +73,9 @@ def _loss_and_slope(
     axis = recipe.vocabulary_axis or ()
     first = jax.lax.axis_index(axis) * _rows(head) if axis else 0
     columns, targets = first + jnp.arange(_rows(head)), targets[:, None]
-    logits = jnp.where(columns < recipe.vocab_size, recipe.matmul(hidden, head), -1e30)
+    logits = recipe.matmul(hidden, head)
+    if axis or recipe.vocab_size < _rows(head):
+        logits = jnp.where(columns < recipe.vocab_size, logits, -1e30)
     logits -= jax.lax.pmax(logits.max(axis=1, keepdims=True), axis)
     odds = jnp.exp(logits)
     total = jax.lax.psum(odds.sum(axis=1, keepdims=True), axis)

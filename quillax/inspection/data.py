@@ -35,13 +35,15 @@ class Density:
 
 @dataclass(frozen=True)
 class Example:
-    """One row of a batch: its inputs, and then its last target."""
+    """One row of a batch: its inputs, and then the last target if that follows them."""
 
     source: str
     token_ids: list[int]
     text: str
     scored_text: str
     """Its targets alone. Of chats, those are the assistant's turns."""
+    source_text: str | None = None
+    """What an encoder-decoder's encoder reads."""
 
 
 def density(tokenizer: Tokenizer, path: str, config: DataConfig) -> Density:
@@ -73,9 +75,13 @@ def batch_of(run_folder: PathLike, step: int, paths: tuple[str, ...] = ()) -> li
     batches = Batches(corpus, run.config, run.history.position)
     tokens, targets = batches.at(step)
     examples = []
-    for source, inputs, own in zip(batches.sources(step), tokens.ids, targets, strict=True):
-        last = np.flatnonzero(own != UNSCORED)[-1]  # Only padding comes after it.
-        ids, scored = [*inputs[: last + 1].tolist(), int(own[last])], own[own != UNSCORED].tolist()
-        texts = run.tokenizer.spelling(ids), run.tokenizer.spelling(scored)
+    for row, (source, own) in enumerate(zip(batches.sources(step), targets, strict=True)):
+        ids, scored = tokens.ids[row].tolist(), own[own != UNSCORED].tolist()
+        if run.config.model.is_causal:
+            last = np.flatnonzero(own != UNSCORED)[-1]  # Only padding comes after it.
+            ids = [*ids[: last + 1], scored[-1]]
+        texts = [run.tokenizer.spelling(ids), run.tokenizer.spelling(scored)]
+        if tokens.source:
+            texts.append(run.tokenizer.spelling(np.trim_zeros(tokens.source.ids[row], "b")))
         examples.append(Example(corpus.sources[source].name, ids, *texts))
     return examples

@@ -1,0 +1,91 @@
+"""Every layer's and head's attention weights for one text."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from quillax.batch import Tokens
+from quillax.data.tokenizer import Tokenizer
+from quillax.errors import InputError
+from quillax.language_model import LanguageModel
+from quillax.model.kernels import Kernels, attention, matmul
+
+MOST_WEIGHTS = 2**23
+
+
+class AttentionMap(NamedTuple):
+    """`weights[layer, head, i, j]` is the share of query i's attention that goes to key j."""
+
+    name: str
+    query_ids: list[int]
+    key_ids: list[int]
+    weights: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Recording(Kernels):
+    seen: list[np.ndarray] = field(default_factory=list, compare=False)
+
+    def attention(self, q: Any, k: Any, v: Any, mask: Any, bias: Any = None, **rest: Any) -> Any:
+        shares = attention.shares(q, k, mask, bias, matmul.float32)
+        self.seen.append(np.asarray(shares).reshape(*q.shape[1:3], -1))
+        return super().attention(q, k, v, mask, bias, **rest)
+
+
+def attention_maps(lm: LanguageModel, text: str, target: str | None = None) -> list[AttentionMap]:
+    """An encoder-decoder has three maps. By default its target is its own greedy output."""
+    config, ids = lm.config.model, lm.prompt_ids(text)
+    if target is not None:
+        config.require("A target", "encoder-decoder")
+    if not ids:
+        raise InputError("The text is empty. Give a sentence.")
+    tokens, outputs = Tokens(np.array([ids])), ids
+    if config.has_source:
+        made = lm.generate(text, temperature=0)[0].token_ids if target is None else target
+        start = lm.tokenizer.end_of_text
+        ids, outputs = [start, *ids], [start, *lm.prompt_ids(made, limited=False)][: config.context]
+        tokens = Tokens(np.array([outputs]), source=Tokens(np.array([ids])))
+    most = int((MOST_WEIGHTS / config.layers / config.heads) ** 0.5)
+    if (length := max(len(ids), len(outputs))) > most:
+        raise InputError(f"The text has {length:,} tokens, and {most:,} can be shown. Shorten it.")
+
+    kernels, params = _Recording(**vars(lm.model.kernels) | {"mesh": None}), lm.params
+    with jax.disable_jit():  # So that every layer runs, with values that can be kept.
+        lm.model.clone(kernels=kernels).forward(params, tokens)
+    if not config.has_source:
+        return [AttentionMap("self", ids, ids, np.stack(kernels.seen))]
+    encoder, decoder = kernels.seen[: config.layers], kernels.seen[config.layers :]
+    return [
+        AttentionMap("cross", outputs, ids, np.stack(decoder[1::2])),
+        AttentionMap("encoder", ids, ids, np.stack(encoder)),
+        AttentionMap("decoder", outputs, outputs, np.stack(decoder[::2])),
+    ]
+
+
+def by_character(
+    tokenizer: Tokenizer, found: AttentionMap
+) -> tuple[list[str], list[str], np.ndarray]:
+    """Labels and weights, with tokens joined wherever they split a character.
+
+    A group receives what its tokens do in all, and attends as they do on average.
+    """
+    rows, columns = (_starts(tokenizer, ids) for ids in (found.query_ids, found.key_ids))
+    weights = np.add.reduceat(np.add.reduceat(found.weights, columns[:-1], 3), rows[:-1], 2)
+
+    def labels(ids: Sequence[int], starts: list[int]) -> list[str]:
+        return [tokenizer.spelling(ids[a:b]) for a, b in itertools.pairwise(starts)]
+
+    return (
+        labels(found.query_ids, rows),
+        labels(found.key_ids, columns),
+        weights / np.diff(rows)[:, None],
+    )
+
+
+def _starts(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:
+    continues = [b"\x80" <= tokenizer.decode_bytes([token]) < b"\xc0" for token in ids]
+    return [at for at in range(len(ids)) if not (at and continues[at])] + [len(ids)]
