@@ -1,43 +1,72 @@
-"""Training tokens/s against eager PyTorch with fused AdamW, on the same model."""
+"""Training tokens/s and peak memory against PyTorch with fused AdamW, on the same model."""
 
 import argparse
+import dataclasses
 import json
 import sys
 import sysconfig
 
 from measure import TORCH_PEER, quillax, run, spread
 
-from quillax import ModelConfig
+from quillax import Config
+
+# A preset, changes to its model, and the rows in a batch.
+SHAPES = {
+    "6x384": (
+        "tiny",
+        {
+            "layers": 6,
+            "width": 384,
+            "heads": 6,
+            "context": 256,
+            "vocab_size": 8192,
+            "mlp_ratio": 8 / 3,
+        },
+        8,
+    ),
+    "gpt2-124m": ("gpt2-124m", {"vocab_size": 50_257}, 2),
+}
+PEERS = {
+    "eager": [],
+    "compiled": ["--compile"],
+    "compiled-bfloat16": ["--compile", "--bfloat16"],
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--torch-python", default=sys.executable, help="Has torch and transformers.")
-parser.add_argument("--torch-precisions", nargs="+", default=["float32", "bfloat16"])
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--shape", choices=SHAPES, default="6x384")
+parser.add_argument("--batch-size", type=int)
+parser.add_argument(
+    "--peers", nargs="+", choices=PEERS, help="By default, compiled at our precision."
+)
+parser.add_argument("--optimizers", nargs="+", default=["adamw"])
+parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--rounds", type=int, default=3)
-defaults = {"layers": 6, "width": 384, "heads": 6, "context": 256, "vocab_size": 8192}
-for key, value in (defaults | {"batch_size": 8}).items():
-    parser.add_argument(f"--{key.replace('_', '-')}", type=int, default=value)
 flags = parser.parse_args()
 
-model = {key: getattr(flags, key) for key in defaults}
-hidden_width = ModelConfig(**model).hidden_width
-shape = json.dumps(model | {"hidden_width": hidden_width, "batch_size": flags.batch_size})
+preset, changes, rows = SHAPES[flags.shape]
+model, rows = Config.from_preset(preset, model=changes).model, flags.batch_size or rows
+shape = dataclasses.asdict(model) | {"hidden_width": model.hidden_width, "batch_size": rows}
 ours = [
-    *(f"--model.{key}={value}" for key, value in model.items()),
-    f"--model.mlp-ratio={hidden_width / flags.width}",
-    f"--train.batch-size={flags.batch_size}",
+    f"--preset={preset}",
+    *(f"--model.{key}={value}" for key, value in changes.items()),
+    f"--train.batch-size={rows}",
     f"--train.steps={flags.steps}",
     f"--data={sysconfig.get_path('stdlib')}/*.py",
+    "--data.tokenizer=bytes",
     "--data.validation=0",
 ]
-theirs = [flags.torch_python, TORCH_PEER, "throughput", "--shape", shape, "--steps", flags.steps]
+theirs = [flags.torch_python, TORCH_PEER, "throughput", "--shape", json.dumps(shape)]
+# Asked in a process of its own, which then lets go of any accelerator.
+ask = "from quillax.model.kernels.hardware import Device; print(Device.at_hand().precision)"
+has_bfloat16 = "bfloat16" in run(sys.executable, "-c", ask).output
 
 results = {}
 for _ in range(flags.rounds):  # In turn, so that a slow spell falls on all alike.
-    for precision in flags.torch_precisions:
-        outcome = run(*theirs, *["--bfloat16"] * (precision == "bfloat16"))
-        results.setdefault(f"PyTorch {precision}", []).append(outcome)
-    for optimizer in "adamw", "muon":
+    for peer in flags.peers or ["compiled" + "-bfloat16" * has_bfloat16]:
+        outcome = run(*theirs, "--steps", flags.steps, *PEERS[peer])
+        results.setdefault(f"PyTorch {peer}", []).append(outcome)
+    for optimizer in flags.optimizers:
         outcome = quillax("train", *ours, "--optimizer.name", optimizer)
         results.setdefault(f"Quillax {optimizer}", []).append(outcome)
 

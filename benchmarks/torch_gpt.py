@@ -5,6 +5,7 @@ Run by the other benchmarks in a process of its own, with a Python that has `tor
 """
 
 import argparse
+import functools
 import json
 import math
 import time
@@ -13,16 +14,17 @@ from pathlib import Path
 import torch
 import transformers
 
+NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+
 
 def race(flags):
     """nanoGPT's README recipe for a CPU, on characters, with the last tenth held out."""
     text = Path(flags.text).read_text(encoding="utf-8")
     alphabet = {character: number for number, character in enumerate(sorted(set(text)))}
     ids, cut = torch.tensor([alphabet[character] for character in text]), int(len(text) * 0.9)
-    no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     shape = {"n_positions": 64, "n_embd": 128, "n_layer": 4, "n_head": 4}
     config = transformers.GPT2Config(
-        vocab_size=len(alphabet), activation_function="gelu", **shape, **no_dropout
+        vocab_size=len(alphabet), activation_function="gelu", **shape, **NO_DROPOUT
     )
     model = transformers.GPT2LMHeadModel(config)
     groups = [
@@ -46,22 +48,35 @@ def race(flags):
 
 def throughput(flags):
     shape = json.loads(flags.shape)
-    config = transformers.Qwen3Config(
-        vocab_size=shape["vocab_size"],
-        hidden_size=shape["width"],
-        intermediate_size=shape["hidden_width"],
-        num_hidden_layers=shape["layers"],
-        num_attention_heads=shape["heads"],
-        num_key_value_heads=shape["heads"],
-        head_dim=shape["width"] // shape["heads"],
-    )
-    model = transformers.Qwen3ForCausalLM(config)
+    if shape["positions"] == "learned":
+        config = transformers.GPT2Config(vocab_size=50_304, **NO_DROPOUT)
+    else:
+        config = transformers.Qwen3Config(
+            vocab_size=shape["vocab_size"],
+            hidden_size=shape["width"],
+            intermediate_size=shape["hidden_width"],
+            num_hidden_layers=shape["layers"],
+            num_attention_heads=shape["heads"],
+            num_key_value_heads=shape["heads"],
+            head_dim=shape["width"] // shape["heads"],
+        )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = transformers.AutoModelForCausalLM.from_config(config).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    rows = torch.randint(shape["vocab_size"], (shape["batch_size"], shape["context"] + 1))
-    train_step(model, optimizer, rows, flags.bfloat16)
+    rows = torch.randint(
+        config.vocab_size, (shape["batch_size"], shape["context"] + 1), device=device
+    )
+    step = functools.partial(
+        train_step,
+        model,
+        optimizer,
+        rows,
+        flags.bfloat16,
+        torch.compile(loss) if flags.compile else loss,
+    )
+    step().item()
     started = time.perf_counter()
-    for _ in range(flags.steps):
-        train_step(model, optimizer, rows, flags.bfloat16)
+    [step() for _ in range(flags.steps)][-1].item()
     seconds = time.perf_counter() - started
     return {"tokens_per_second": flags.steps * rows[:, 1:].numel() / seconds}
 
@@ -71,13 +86,14 @@ def loss(model, rows):
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
-def train_step(model, optimizer, rows, bfloat16=False):
-    with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+def train_step(model, optimizer, rows, bfloat16=False, loss=loss):
+    with torch.autocast(rows.device.type, torch.bfloat16, enabled=bfloat16):
         value = loss(model, rows)
     value.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
+    return value.detach()
 
 
 if __name__ == "__main__":
@@ -87,6 +103,7 @@ if __name__ == "__main__":
     parser.add_argument("--shape")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--bfloat16", action="store_true")
+    parser.add_argument("--compile", action="store_true")
     flags = parser.parse_args()
     torch.manual_seed(0)
     print(json.dumps({"race": race, "throughput": throughput}[flags.job](flags)))

@@ -164,7 +164,8 @@ def random_run(folder, tokenizer="bytes", seed=0, **settings):
 
     if not isinstance(tokenizer, quillax.Tokenizer):
         tokenizer = quillax.load_tokenizer(tokenizer)
-    model, run = toy_model(vocab_size=tokenizer.vocab_size, **settings), RunFolder(folder)
+    model = Transformer.sized(toy_model(**settings).config, tokenizer.vocab_size, Kernels())
+    run = RunFolder(folder)
     params = random_params(model, seed)
     run.write(Run(quillax.Config(model.config).resolved(), tokenizer, History(1, "", [])))
     checkpoints = Checkpoints(run)

@@ -1,10 +1,25 @@
-"""The decoder again, in float64 NumPy, one head and one position at a time."""
+"""The model again, in float64 NumPy, one head and one position at a time."""
 
 import jax
 import numpy as np
 
+ACTIVATIONS = {
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "relu": lambda x: x * (x > 0),
+    "relu2": lambda x: x * x * (x > 0),
+}
+# From the ALiBi paper, and for six heads from its code.
+SLOPES = {4: [1 / 4, 1 / 16, 1 / 64, 1 / 256], 6: [1 / 4, 1 / 16, 1 / 64, 1 / 256, 1 / 2, 1 / 8]}
 
-def numpy_logits(model, params, ids):
+
+def numpy_logits(model, params, ids, source=None):
+    hidden = numpy_hidden(model, params, ids, source)
+    table = params["embedding" if model.config.tie_embeddings else "head"]
+    return hidden @ np.asarray(table[: model.vocab_size], np.float64).T
+
+
+def numpy_hidden(model, params, ids, source=None, seen=None):
+    """`seen` is a list that gets each head's attention weights."""
     config, params = model.config, jax.tree.map(lambda x: np.asarray(x, np.float64), params)
     size = config.head_dim or config.width // config.heads
 
@@ -23,37 +38,73 @@ def numpy_logits(model, params, ids):
 
     def head(x, weights, name, number):
         y = linear(x, weights, name)[:, number * size : (number + 1) * size]
-        if name != "value" and config.qk_norm:
-            y = norm(y, weights, name + "_norm")
-        return rope(y, config.rope_base) if name != "value" and config.positions == "rope" else y
+        return norm(y, weights, name + "_norm") if name != "value" and config.qk_norm else y
 
-    x = params["embedding"][ids]
-    if config.embedding_norm and not config.tie_embeddings:
-        x = x / np.sqrt((x**2).mean(-1) + config.norm_epsilon)[:, None]
-    if config.positions == "learned":
-        x = x + params["positions"]["embedding"][: len(ids)]
-    for layer in range(config.layers):
-        block = jax.tree.map(lambda stack, layer=layer: stack[layer], params["blocks"])
-        y, attention, heads = norm(x, block, "attention_norm"), block["attention"], []
+    def attention(x, weights, memory=None, causal=False, window=None):
+        scheme, heads = config.positions if memory is None else "none", []
+        memory = x if memory is None else memory
         for number in range(config.heads):
             shared = number * (config.kv_heads or config.heads) // config.heads
-            q = head(y, attention, "query", number)
-            k, v = head(y, attention, "key", shared), head(y, attention, "value", shared)
-            odds = [np.exp(k[: t + 1] @ q[t] / np.sqrt(size)) for t in range(len(ids))]
-            for t, each in enumerate(odds):
-                each[: max(0, t + 1 - (config.window or len(ids)))] = 0
-            heads.append([each @ v[: len(each)] / each.sum() for each in odds])
-        x = x + linear(np.concatenate(heads, axis=1), attention, "output")
-        y = norm(x, block, "mlp_norm")
-        up = linear(y, block["mlp"], "up")
-        if config.mlp == "swiglu":
-            gate = linear(y, block["mlp"], "gate")
-            y = up * gate / (1 + np.exp(-gate))
-        else:
-            y = up / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (up + 0.044715 * up**3)))
-        x = x + linear(y, block["mlp"], "down")
-    table = params["embedding" if config.tie_embeddings else "head"]
-    return norm(x, params, "final_norm") @ table[: model.vocab_size].T
+            q = head(x, weights, "query", number)
+            k, v = head(memory, weights, "key", shared), head(memory, weights, "value", shared)
+            if scheme == "rope":
+                q, k = rope(q, config.rope_base), rope(k, config.rope_base)
+            shares = np.zeros((len(q), len(k)))
+            for t in range(len(q)):
+                back, keys, most = t - np.arange(len(k)), k, config.relative_distance
+                if scheme == "relative":
+                    keys = k + weights["positions"]["keys"][np.clip(back, -most, most) + most]
+                scores = keys @ q[t] / np.sqrt(size)
+                if scheme == "alibi":
+                    scores -= SLOPES[config.heads][number] * abs(back)
+                odds = (
+                    np.exp(scores) * (abs(back) < (window or np.inf)) * ((back >= 0) | (not causal))
+                )
+                shares[t] = odds / odds.sum()
+            heads.append(shares @ v)
+            if seen is not None:
+                seen.append(shares)
+        return linear(np.concatenate(heads, axis=1), weights, "output")
+
+    def mlp(x, weights):
+        up = linear(x, weights, "up")
+        if config.mlp != "swiglu":
+            return linear(ACTIVATIONS[config.mlp](up), weights, "down")
+        gate = linear(x, weights, "gate")
+        return linear(up * gate / (1 + np.exp(-gate)), weights, "down")
+
+    def residual(x, block, name, branch, *more):
+        if config.norm_place == "post":
+            return norm(x + branch(x, block[name], *more), block, name + "_norm")
+        return x + branch(norm(x, block, name + "_norm"), block[name], *more)
+
+    def stack(ids, weights, causal, memory=None):
+        x, is_unit = params["embedding"][ids], config.embedding_norm and not config.tie_embeddings
+        if is_unit:
+            x = x / np.sqrt((x**2).mean(-1) + config.norm_epsilon)[:, None]
+        if config.positions == "learned":
+            x = x + weights["positions"]["embedding"][: len(ids)]
+        if config.positions == "sinusoidal":
+            x = x * (1 if is_unit else np.sqrt(config.width)) + sinusoids(len(ids), config.width)
+        for layer in range(config.layers):
+            block = jax.tree.map(lambda stack, layer=layer: stack[layer], weights["blocks"])
+            is_global = (
+                config.global_every and layer % config.global_every == config.global_every - 1
+            )
+            window = None if is_global else config.window
+            x = residual(x, block, "attention", attention, None, causal, window)
+            if memory is not None:
+                x = residual(x, block, "cross", attention, memory)
+            x = residual(x, block, "mlp", mlp)
+        return norm(x, weights, "final_norm")
+
+    memory = None if source is None else stack(source, params["encoder"], False)
+    return stack(ids, params, config.architecture != "encoder", memory)
+
+
+def sinusoids(length, width):
+    angles = np.outer(np.arange(length), 10_000 ** (-np.arange(0, width, 2) / width))
+    return np.stack([np.sin(angles), np.cos(angles)], axis=2).reshape(length, width)
 
 
 def rope(x, base, positions=None):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +53,7 @@ def attention_maps(lm: LanguageModel, text: str, target: str | None = None) -> l
     if (length := max(len(ids), len(outputs))) > most:
         raise InputError(f"The text has {length:,} tokens, and {most:,} can be shown. Shorten it.")
 
-    kernels, params = _Recording(**vars(lm.model.kernels) | {"mesh": None}), lm.params
+    kernels, params = _Recording(**vars(replace(lm.model.kernels, mesh=None))), lm.params
     with jax.disable_jit():  # So that every layer runs, with values that can be kept.
         lm.model.clone(kernels=kernels).forward(params, tokens)
     if not config.has_source:

@@ -53,7 +53,9 @@ def neighbors(lm: LanguageModel, expression: str, top: int = 10) -> Neighborhood
     vectors = np.concatenate([vectors, table[[ids[0] for ids in nearest]]])
     left, lengths, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
     rows = zip(terms + nearest, (vectors @ total).tolist(), (left * lengths).tolist(), strict=True)
-    points = [Point(ids, cos, *[*xy, 0][:2], tokenizer.spelling(ids)) for ids, cos, xy in rows]
+    points = [
+        Point(ids, cos, at[0], sum(at[1:2]), tokenizer.spelling(ids)) for ids, cos, at in rows
+    ]
     return Neighborhood(points[: len(terms)], points[len(terms) :])
 
 

@@ -55,7 +55,7 @@ class Stack(Part):
         config, depth = self.config, self.config.layers
         kind = plugins.imported(config.block) if config.block else Block
         block = kind(config, self.kernels, parent=None)
-        extra = {} if source is None else {"source": source}
+        extra: dict[str, Any] = {} if source is None else {"source": source}
 
         def initial(key: Array) -> Any:
             one = jax.vmap(lambda key: block.init(key, x, mask, rotate, **extra)["params"])

@@ -205,7 +205,11 @@ def test_memory_limits_how_many_run_at_once(random_model, monkeypatch):
 def test_an_interrupted_step_loses_no_other_job(random_model, monkeypatch):
     engine, sampling = random_model.engine, Sampling(seed=3, max_tokens=30, ignore_eos=True)
     expected = next(random_model.complete([([5, 6], sampling)]))
-    engine.waiting.append(job := Job(random_model.tokenizer, 64, [5, 6], sampling, 0, [].append))
+    engine.waiting.append(
+        job := Job(
+            random_model.tokenizer, random_model.config.model, [5, 6], sampling, 0, [].append
+        )
+    )
     engine.step()
     decode = engine.programs.decode
 

@@ -62,7 +62,7 @@ def test_penalties_have_the_right_sign_and_touch_only_seen_tokens():
 
     def result(*amounts):
         penalties = Penalties(*np.array([*amounts, 2])[:, None])
-        return penalised(logits, penalties, history, np.array([3]))[0].tolist()
+        return penalised(logits, penalties, history, np.array([3]), 64)[0].tolist()
 
     assert result(2, 0, 0) == [1, -4, 2, -2]
     assert result(1, 0, 0) == [2, -2, 2, -2]

@@ -4,11 +4,12 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from quillax import sharding
+from quillax import ModelConfig, sharding
 from quillax.batch import UNSCORED, Batch, Tokens
-from quillax.model.kernels import Kernels, Mask, attention, cross_entropy, matmul
+from quillax.model.kernels import Kernels, Mask, Places, attention, cross_entropy, matmul
 from quillax.model.weights import abstract_params
 from tests.helpers import assert_trees_close, toy_model
 
@@ -52,33 +53,72 @@ def test_cpu_products_are_bfloat16_in_both_directions():
     assert [(types.count("bf16"), types.endswith("f32>")) for types in products] == [(2, True)] * 3
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_blocked_attention_equals_the_reference(packed):
-    positions, segments = np.arange(300)[None], None
-    if packed:
-        positions, segments = np.r_[0:100, 0:200][None], np.repeat([0, 1], [100, 200])[None]
-    allowed = Mask(positions, positions, segments, segments).allowed()
+def mask_of(*lengths, **options):
+    """One row of documents."""
+    positions = np.concatenate([np.arange(length) for length in lengths])[None]
+    segments = np.repeat(np.arange(len(lengths)), lengths)[None] if len(lengths) > 1 else None
+    places = Places(positions, segments)
+    return Mask(places, places, is_plain=segments is None, **options)
+
+
+@pytest.mark.parametrize(
+    ("mask", "mesh"),
+    [
+        (mask_of(300), None),
+        (mask_of(100, 200), None),
+        (mask_of(300, window=33), None),
+        (mask_of(100, 200, window=34), (1, 1, 2, 2)),
+        (mask_of(100, 200, window=20, is_causal=False), (2, 1, 2, 1)),
+    ],
+)
+def test_attention_in_blocks_or_bands_equals_the_reference(mask, mesh):
+    def with_bias(kernel, q, k, v, slopes):
+        return kernel(
+            q, k, v, mask, jax.tree_util.Partial(lambda s, d: s * d[:, None] / 50, slopes)
+        )
+
+    kernels = Kernels(mesh=mesh and sharding.make_mesh(mesh))
     actual, expected = (
         forward_and_backward(
-            functools.partial(kernel, allowed=allowed, matmul=matmul.float32),
-            *normal((2, 4, 300, 8), (2, 2, 300, 8), (2, 2, 300, 8)),
+            functools.partial(with_bias, kernel),
+            *normal((2, 4, 300, 8), (2, 2, 300, 8), (2, 2, 300, 8), (2, 4, 300, 1)),
         )
-        for kernel in (attention.blocked, attention.reference)
+        for kernel in (
+            functools.partial(kernels.attention, cached=False),
+            functools.partial(attention.reference, matmul=matmul.float32),
+        )
     )
+    assert attention.is_narrow(mask) == bool(mask.window)
     assert_trees_close(actual, expected, 1e-5)
 
 
-@pytest.mark.parametrize("logits_per_chunk", [10, 700, 10**6])
-def test_chunked_cross_entropy_equals_the_reference(logits_per_chunk):
+def test_a_windows_work_and_memory_are_linear_in_the_length():
+    def cost(length):
+        x = jax.ShapeDtypeStruct((1, 2, length, 16), np.float32)
+        attend = functools.partial(
+            Kernels().attention, mask=mask_of(length, window=256), cached=False
+        )
+        program = jax.jit(jax.grad(lambda x: attend(x, x, x).sum())).lower(x)
+        flops = program.cost_analysis()["flops"]
+        return np.array([flops, program.compile().memory_analysis().temp_size_in_bytes]) / length
+
+    assert (cost(16_384) / cost(2048)).max() < 1.1
+
+
+@pytest.mark.parametrize(("logits_per_chunk", "smoothing"), [(10, 0), (700, 0.2), (10**6, 0)])
+def test_chunked_cross_entropy_equals_the_reference(logits_per_chunk, smoothing):
     targets = np.r_[np.arange(20), 60, UNSCORED, 0]
-    recipe = cross_entropy.Recipe(61, matmul.float32, logits_per_chunk)
+    recipe = cross_entropy.Recipe(61, matmul.float32, logits_per_chunk, smoothing=smoothing)
     arguments = normal((23, 16), (64, 16))
     actual, expected = (
         forward_and_backward(lambda x, head, f=f: f(x, head, targets, recipe), *arguments)
         for f in (cross_entropy.chunked, cross_entropy.reference)
     )
     assert_trees_close(actual, expected, 1e-5)
-    assert_trees_close(cross_entropy.chunked(*arguments, targets, recipe), expected[0], 1e-5)
+    labels = optax.smooth_labels(np.eye(61)[targets], smoothing)
+    each = optax.softmax_cross_entropy(arguments[0] @ arguments[1][:61].T, labels)
+    total = cross_entropy.chunked(*arguments, targets, recipe)
+    assert_trees_close(total, each[targets != UNSCORED].sum(), 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 1, 1, 2)])
@@ -89,7 +129,7 @@ def test_skipping_unscored_tokens_changes_nothing(shape, monkeypatch):
     actual, expected = (
         forward_and_backward(
             lambda x, head, sparse=sparse: kernels.cross_entropy(
-                x, head, jnp.asarray(targets), 61, is_sparse=sparse
+                x, head, jnp.asarray(targets), 61, is_sparse=sparse, smoothing=0.1
             ),
             *normal((2, 20, 16), (64, 16)),
         )
@@ -109,21 +149,21 @@ def test_chunked_cross_entropy_never_holds_all_the_logits():
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_cudnn_gets_the_right_layout_and_mask(packed):
+@pytest.mark.parametrize("options", [{}, {"window": 5}, {"is_causal": False, "window": 5}])
+def test_cudnn_gets_the_right_layout_and_mask(packed, options):
     """XLA's implementation stands in for cuDNN's behind the same function."""
-    positions = np.r_[0:6, 0:10][None] if packed else np.arange(16)[None]
-    segments = np.repeat([0, 1], [6, 10])[None] if packed else None
-    mask, real = Mask(positions, positions, segments, segments), jax.nn.dot_product_attention
-    q, k, v = normal((1, 4, 16, 8), (1, 2, 16, 8), (1, 2, 16, 8))
+    mask, real = mask_of(*[60, 140] if packed else [200], **options), jax.nn.dot_product_attention
+    q, k, v = normal((1, 4, 200, 8), (1, 2, 200, 8), (1, 2, 200, 8))
 
     def through_xla(*arrays, implementation, **options):
         assert implementation == "cudnn"
         return real(*(x.astype(np.float32) for x in arrays), **options)
 
     with mock.patch("jax.nn.dot_product_attention", side_effect=through_xla) as called:
-        actual = Kernels("bfloat16", "gpu", True).attention(q, k, v, mask, cached=False)
+        attend = functools.partial(Kernels("bfloat16", "gpu", True).attention, cached=False)
+        actual = jax.jit(attend)(q, k, v, mask)
     assert called.call_count == 1
-    assert_trees_close(actual, attention.reference(q, k, v, mask.allowed(), matmul.float32), 0.02)
+    assert_trees_close(actual, attention.reference(q, k, v, mask, None, matmul.float32), 0.02)
 
 
 def test_the_gpu_program_holds_flash_attention():
@@ -138,6 +178,7 @@ def test_the_gpu_program_holds_flash_attention():
 
 
 def test_a_slower_kernel_is_announced():
-    assert "cuDNN flash attention" in Kernels("bfloat16", "gpu", True).describe(64)
-    assert "cuDNN's is faster" in Kernels("bfloat16", "gpu", True).describe(20)
-    assert "cuDNN's is faster" in Kernels("float32", "gpu", True).describe(64)
+    assert "cuDNN flash attention" in Kernels("bfloat16", "gpu", True).describe(ModelConfig())
+    assert "cuDNN's is faster" in Kernels("bfloat16", "gpu", True).describe(ModelConfig(width=80))
+    assert "cuDNN's is faster" in Kernels("float32", "gpu", True).describe(ModelConfig())
+    assert "is faster" in Kernels("bfloat16", "gpu", True).describe(ModelConfig(positions="alibi"))

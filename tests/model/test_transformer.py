@@ -20,6 +20,17 @@ VARIANTS = {
     },
     "gpt2": GPT2,
     "windowed": {"window": 5, "head_dim": 6, "bias": "qkv", "embedding_norm": False},
+    "alibi, post-norm": {"positions": "alibi", "heads": 6, "head_dim": 4, "norm_place": "post"},
+    "relative, mixed": {
+        "positions": "relative",
+        "relative_distance": 3,
+        "kv_heads": 2,
+        "mlp": "relu2",
+        "window": 7,
+        "global_every": 2,
+    },
+    "sinusoidal": {"positions": "sinusoidal", "mlp": "relu", "tie_embeddings": True},
+    "encoder": {"architecture": "encoder", "positions": "relative", "window": 9},
     "adapted": {"lora_rank": 3, "lora_alpha": 1},
     "scanned": {"layers": 13, "width": 16, "heads": 2},
 }
@@ -68,7 +79,9 @@ def test_the_future_cannot_affect_the_past():
         assert (after[position:] != before[position:]).any(axis=1).all()
 
 
-@pytest.mark.parametrize("name", ["grouped", "gpt2", "windowed"])
+@pytest.mark.parametrize(
+    "name", ["grouped", "gpt2", "windowed", "alibi, post-norm", "relative, mixed", "sinusoidal"]
+)
 def test_cached_decoding_equals_a_full_pass(name):
     model = toy_model(**VARIANTS[name])
     params, run = random_params(model), compiled(model)
@@ -95,6 +108,23 @@ def test_packed_documents_do_not_see_each_other():
     np.testing.assert_allclose(logits[0], np.concatenate(apart), atol=2e-4)
 
 
+@pytest.mark.parametrize(
+    ("settings", "commutes"),
+    [({}, True), ({"positions": "rope"}, False), ({"architecture": "decoder"}, False)],
+)
+def test_with_no_positions_and_no_causal_mask_order_is_nothing(settings, commutes):
+    model = toy_model(**{"architecture": "encoder", "positions": "none"} | settings)
+    order = np.random.default_rng(0).permutation(24)
+    logits, _ = compiled(model)(random_params(model), Tokens(np.stack([IDS[0], IDS[0, order]])))
+    assert np.allclose(logits[0][order], logits[1], atol=1e-4) == commutes
+
+
+def test_only_distance_matters_to_rope_after_a_billion_tokens():
+    model, positions = toy_model(), np.arange(24) + np.array([[0], [10**9]])
+    logits, _ = compiled(model)(random_params(model), Tokens(IDS[[0, 0]], positions))
+    np.testing.assert_allclose(logits[1], logits[0], atol=1e-4)
+
+
 def test_rope_keeps_its_precision_far_along():
     model, positions = toy_model(width=128, heads=2), np.array([256, 257, 4095, 32767])
     x = jnp.tile(np.random.default_rng(0).normal(size=64), (4, 1)).astype(jnp.bfloat16)
@@ -108,7 +138,9 @@ def test_dropout_keeps_the_mean_and_needs_keys():
     dropped = model.dropout(ones, jax.random.split(jax.random.key(0), 4), site=0)
     assert (dropped == 0).mean() == pytest.approx(0.25, abs=0.03)
     assert dropped.mean() == pytest.approx(1, abs=0.04)
-    assert (dropped[0] != dropped[1]).any()
+    other = model.dropout(ones, jax.random.split(jax.random.key(0), 4), site=1)
+    for unrelated in other, *(np.roll(dropped, 1, axis) for axis in range(3)):
+        assert abs(np.corrcoef(dropped.ravel(), unrelated.ravel())[0, 1]) < 0.06
     assert model.dropout(ones, None, site=0) is ones
 
 
@@ -125,3 +157,9 @@ def test_a_new_bfloat16_model_has_exactly_the_uniform_loss():
 def test_gpt2_has_its_published_size():
     config = quillax.Config.from_preset("gpt2-124m").model
     assert parameter_count(Transformer(config, vocab_size=50_257)) == 124_439_808
+
+
+def test_the_2017_base_model_has_the_size_of_torchs():
+    """torch.nn.Transformer() has 44,140,544 parameters, and no embedding."""
+    config = quillax.Config.from_preset("transformer-base").model
+    assert parameter_count(Transformer(config, vocab_size=37_000)) == 44_140_544 + 37_000 * 512

@@ -1,4 +1,4 @@
-"""The server's page, in Chromium."""
+"""The server's page and the attention page, in Chromium."""
 
 import os
 import shutil
@@ -6,6 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from quillax.cli import main
+from quillax.inspection.attention import attention_maps
 from tests.helpers import chat
 from tests.serve.test_server import serving
 
@@ -58,3 +60,17 @@ def test_another_sites_page_starts_no_work(random_model, page, monkeypatch):
             page.goto(f"{site}/health")
             page.evaluate(post, f"{url}/v1/completions")
             assert len(seen) == started
+
+
+def test_hovering_shows_what_a_word_attends_to(random_model, page, tmp_path):
+    text, out = "春风</script><b id=x>", tmp_path / "attention.html"
+    flags = f"--text={text}", f"--out={out}", "--precision=float32"
+    assert main(["inspect", "attention", str(random_model.folder), *flags]) == 0
+    page.goto(out.as_uri())
+    assert page.locator("#queries .word").all_text_contents() == list(text)
+    assert page.locator("#x").count() == 0
+    page.select_option("#layer", "1"), page.select_option("#head", "2")
+    page.locator("#queries .word").nth(3).hover()
+    shown = page.locator("#keys .word").evaluate_all("all => all.map(each => +each.dataset.share)")
+    weights = attention_maps(random_model, text)[0].weights[1, 2, 7]
+    assert shown == pytest.approx([sum(weights[:3]), sum(weights[3:6]), *weights[6:]], abs=0.006)

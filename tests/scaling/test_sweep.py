@@ -11,7 +11,9 @@ import quillax
 from quillax.batch import Batch, Tokens
 from quillax.cli import main
 from quillax.model import flops_per_token
+from quillax.report.figures import by_context
 from quillax.scaling.coordinates import coordinate_check
+from quillax.scaling.runs import read_runs
 from quillax.scaling.spreadsheets import as_csv
 from tests.helpers import (
     TOY,
@@ -158,3 +160,14 @@ def test_the_coordinate_check_is_flat_only_with_scaling(text_file, name):
         check = coordinate_check(config, [32, 256])
         assert check.is_flat == scaled, check
         assert scaled or check.slopes["logits"] > 0.5
+
+
+def test_cells_are_scored_past_their_context_where_they_can_be(tmp_path, text_file):
+    settings = TOY, {"data": {"paths": [text_file], "validation": text_file}}
+    contexts = {"train": {"eval_contexts": [32, 128]}}
+    grid = {"model.positions": ["alibi", "learned"]}
+    alibi, learned = quillax.Sweep(tmp_path / "s", [*settings, contexts], grid).run()
+    assert (learned["at_32"], learned["at_128"]) == (learned["val_loss"], None)
+    score = quillax.load(tmp_path / "s" / alibi["name"], "float32").evaluate(text_file, 128)
+    assert alibi["at_128"] == pytest.approx(score.loss, rel=1e-5) != alibi["at_32"]
+    assert [len(each.x) for each in by_context(read_runs(tmp_path / "s"))[0].series] == [2, 2, 1, 1]

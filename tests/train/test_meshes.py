@@ -26,7 +26,15 @@ MESHES = [(1, 2, 2, 2), (2, 1, 1, 4), (1, 8, 1, 1), (2, 1, 4, 1)]
 if os.environ.get("QUILLAX_EVERY_MESH"):
     MESHES = [mesh for mesh in itertools.product((1, 2, 4, 8), repeat=4) if math.prod(mesh) == 8]
 SHAPE = {"layers": 3, "width": 64, "heads": 16, "kv_heads": 8, "dropout": 0.1}
-VARIANTS = {"default": SHAPE, "deep gpt2": SHAPE | GPT2 | {"layers": 13, "width": 32}}
+SMALL = {"heads": 4, "kv_heads": 2, "dropout": 0.1}
+VARIANTS = {
+    "default": SHAPE,
+    "deep gpt2": SHAPE | GPT2 | {"layers": 13, "width": 32},
+    "relative": SMALL | {"positions": "relative", "norm_place": "post", "mlp": "relu2"},
+    "alibi": SMALL | {"positions": "alibi", "window": 9, "global_every": 2, "context": 128},
+    "encoder": SMALL | {"architecture": "encoder", "positions": "sinusoidal"},
+    "paired": SMALL | {"architecture": "encoder-decoder"},
+}
 
 
 def planned(shape, **sections):
@@ -43,7 +51,10 @@ def batch(seed, plan):
         0, 259, (2, plan.micro_batches, plan.rows, plan.model.config.context)
     )
     segments = np.cumsum(ids % 16 == 0, axis=2)
-    return jax.device_put(Batch(Tokens(ids, None, segments), targets), plan.batch.sharding)
+    source = Tokens(targets, None, segments) if plan.model.config.has_source else None
+    return jax.device_put(
+        Batch(Tokens(ids, None, segments, source=source), targets), plan.batch.sharding
+    )
 
 
 @functools.cache
@@ -73,8 +84,18 @@ def test_a_mesh_gives_the_gradients_and_losses_of_one_device(shape):
     assert losses[-1] < losses[1] - 0.1
 
 
-@pytest.mark.parametrize(("variant", "remat"), [("default", "products"), ("deep gpt2", "full")])
-def test_rematerialisation_changes_no_gradient(variant, remat):
+@pytest.mark.parametrize(
+    ("variant", "remat"),
+    [
+        ("default", "products"),
+        ("deep gpt2", "full"),
+        ("relative", "none"),
+        ("alibi", "full"),
+        ("encoder", "none"),
+        ("paired", "products"),
+    ],
+)
+def test_in_every_variant_sharding_and_rematerialisation_change_no_gradient(variant, remat):
     actual = gradients_and_losses((1, 2, 2, 2), variant, remat, 0)[0]
     assert_trees_close(actual, gradients_and_losses(ONE, variant, "none", 0)[0], 1e-4)
 

@@ -9,6 +9,7 @@ from quillax import OptimizerConfig, sharding
 from quillax.batch import UNSCORED, Batch, Tokens
 from quillax.model import Kernels
 from quillax.model.weights import map_weights
+from quillax.train.muon import orthogonalized
 from quillax.train.optimizer import make_optimizer
 from quillax.train.schedule import learning_rate
 from quillax.train.step import (
@@ -92,7 +93,7 @@ def test_adamw_equals_optax():
     )
 
 
-def test_muon_equals_optax():
+def test_muon_is_near_optax():
     model, config = toy_model(kv_heads=2), OptimizerConfig(clip=0)
     ours = three_updates(make_optimizer(model, config, 0.01, 0), model)["blocks"]
     # optax corrects its momentum's bias, so it gets ours and is left to orthogonalise and scale.
@@ -100,8 +101,22 @@ def test_muon_equals_optax():
     numbers = jax.tree.map(lambda x: axes if x.ndim == 3 else None, random_params(model))
     muon = optax.contrib.muon(0.01, beta=0, muon_weight_dimension_numbers=numbers)
     theirs = three_updates(optax.chain(optax.trace(0.9, nesterov=True), muon), model)["blocks"]
-    assert_trees_close(ours["mlp"], theirs["mlp"], 1e-4)
-    assert_trees_close(ours["attention"]["key"], theirs["attention"]["key"], 1e-4)
+    for branch, name in ("mlp", "up"), ("mlp", "down"), ("attention", "key"):
+        a, b = (each[branch][name].ravel() for each in (ours, theirs))
+        assert np.corrcoef(a, b)[0, 1] > 0.97 and np.std(a) == pytest.approx(np.std(b), rel=0.15)
+
+
+@pytest.mark.parametrize(("rows", "smallest"), [(40, 0.02), (400, 0.006)])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_muon_keeps_singular_vectors_and_brings_their_values_near_one(rows, smallest, precision):
+    noise = np.random.default_rng(0).normal(size=(rows, rows + 8))
+    left, _, right = np.linalg.svd(noise, full_matrices=False)
+    stack = left * np.geomspace(1, smallest, rows) @ right * np.array([1e-6, 1e3, 0])[:, None, None]
+    kernels = Kernels(precision)
+    made = kernels.jit(functools.partial(orthogonalized, kernels=kernels))(stack.astype(np.float32))
+    assert not made[2].any()
+    for matrix in left.T @ made[:2] @ right.T:
+        assert np.abs(matrix - np.eye(rows)).max() < 0.25
 
 
 @pytest.mark.parametrize(("name", "hidden_ratio"), [("muon", 0.5), ("adamw", 0.25)])
