@@ -23,12 +23,10 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
 
 def print_tokens(rows: Sequence[Mapping[str, Any]]) -> None:
     """Each row's text is quoted, so that spaces show, and last, as characters differ in width."""
-    print_table(
-        [
-            {k: v for k, v in row.items() if k != "text"} | {"text": f'"{row["text"]}"'}
-            for row in rows
-        ]
-    )
+    shown = [{k: v for k, v in row.items() if k != "text"} for row in rows]
+    for cells, row in zip(shown, rows, strict=True):
+        cells.update(token_id=str(row["token_id"]), text=f'"{row["text"]}"')
+    print_table(shown)
 
 
 def escaped(text: str) -> str:

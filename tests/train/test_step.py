@@ -102,7 +102,7 @@ def test_muon_is_near_optax():
     muon = optax.contrib.muon(0.01, beta=0, muon_weight_dimension_numbers=numbers)
     theirs = three_updates(optax.chain(optax.trace(0.9, nesterov=True), muon), model)["blocks"]
     for branch, name in ("mlp", "up"), ("mlp", "down"), ("attention", "key"):
-        a, b = (each[branch][name].ravel() for each in (ours, theirs))
+        a, b = (np.ravel(np.array(each[branch][name])) for each in (ours, theirs))
         assert np.corrcoef(a, b)[0, 1] > 0.97 and np.std(a) == pytest.approx(np.std(b), rel=0.15)
 
 
