@@ -231,8 +231,11 @@ class TrainConfig(Settings):
         None, "Sequences a device holds at once. By default, as many as fit."
     )
     seed: Seed = setting(0, "Decides the initial weights, the data order and dropout.")
-    precision: Precision | None = setting(
+    precision: Literal[Precision, "float8"] | None = setting(
         None, "Type of matrix products. By default bfloat16 where the hardware has it."
+    )
+    deterministic: bool = setting(
+        False, "On a GPU, give up some speed for the same bits each time."
     )
     remat: Remat | None = setting(
         None,

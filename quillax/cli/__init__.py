@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from quillax import __version__
 from quillax.cli import (
+    bench,
     chat,
     compare,
     embed,
@@ -49,6 +50,7 @@ VERBS = {
     "prepare": prepare,
     "tokenizer": tokenizer,
     "inspect": inspect,
+    "bench": bench,
 }
 
 

@@ -14,7 +14,7 @@ from quillax.generate.job import Job
 from quillax.generate.options import Completion
 from quillax.generate.prefill import Prefill
 from quillax.generate.programs import Programs, Scored
-from quillax.generate.slots import SLOT_COUNTS, rows_for
+from quillax.generate.slots import rows_for
 
 JOBS_AT_ONCE = 256
 
@@ -92,7 +92,7 @@ def _together(programs: Programs, searches: list[_Search]) -> Iterator[Completio
     """Several share a batch, and one that ends gives its rows to the next."""
     caches, width = programs.caches, searches[0].width
     longest = caches.length_for(max(each.job.end for each in searches))
-    count = max(1, min(SLOT_COUNTS[-1], caches.most_tokens // longest) // width)
+    count = max(1, min(caches.most_rows, caches.most_tokens // longest) // width)
     seats: list[_Search | None] = [None] * min(count, 1 << (len(searches) - 1).bit_length())
     waiting = collections.deque(each for each in searches if each.beams)
     size = len(seats) * width

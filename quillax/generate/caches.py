@@ -44,7 +44,8 @@ class Caches:
 
         one = jax.eval_shape(lambda: Cache.empty(config, 1, 1, self._dtype))
         token_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one))
-        memory = Device.at_hand().memory * (pieces if self.is_split else 1)
+        device = Device.at_hand()
+        memory, self.most_rows = device.memory * (pieces if self.is_split else 1), device.most_rows
         self.most_tokens = int(SHARE_OF_MEMORY * memory / token_bytes)
 
         jit = functools.partial(jax.jit, out_shardings=self.placement)

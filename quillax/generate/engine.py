@@ -10,7 +10,7 @@ from quillax.generate.drafts import GUESSES
 from quillax.generate.job import Job
 from quillax.generate.prefill import CHUNK_LENGTHS, Prefill
 from quillax.generate.programs import MAX_BURST, NO_TOKEN, Programs
-from quillax.generate.slots import SLOT_COUNTS, Slots, rows_for, slot_count
+from quillax.generate.slots import Slots, rows_for, slot_count
 from quillax.model import Cache
 
 SHORT_BURST = 4
@@ -68,7 +68,7 @@ class Engine:
     def _admit(self) -> None:
         # Someone who is watching a job waits for one chunk at most.
         is_watched = any(job.listener for job in self._slots.jobs)
-        allowance = CHUNK_LENGTHS[-1] * (1 if is_watched else SLOT_COUNTS[-1])
+        allowance = CHUNK_LENGTHS[-1] * (1 if is_watched else self.programs.caches.most_rows)
         while allowance > 0 and (prefill := self._next_prefill()):
             job = prefill.job
             if (
@@ -102,7 +102,7 @@ class Engine:
     def _fit(self, jobs: list[Job]) -> bool:
         """Whether these can share a cache until the longest has finished."""
         caches = self.programs.caches
-        if len(jobs) > SLOT_COUNTS[-1]:
+        if len(jobs) > self.programs.caches.most_rows:
             return False
         length = caches.length_for(max(job.end for job in jobs))
         return len(jobs) == 1 or slot_count(len(jobs)) * length <= caches.most_tokens
@@ -110,7 +110,7 @@ class Engine:
     def _rows_wanted(self) -> int:
         """Counting those that wait, so that the cache does not grow a slot at a time."""
         jobs = self.running
-        for number in range(min(len(self.waiting), SLOT_COUNTS[-1])):
+        for number in range(min(len(self.waiting), self.programs.caches.most_rows)):
             if not self._fit([*jobs, job := self.waiting[number]]):
                 break
             jobs += [job] * (not job.is_over)

@@ -80,6 +80,7 @@ def _jitted(model: Transformer) -> tuple[Caches, Any, Any, Any]:
     def jit(program: Any, *static: str) -> Any:
         return model.kernels.jit(
             functools.partial(program, model),
+            decodes=True,
             donate_argnums=1,
             out_shardings=(caches.placement, caches.whole),
             static_argnames=static,

@@ -15,7 +15,7 @@ from quillax.generate.sampling import Penalties, Rule
 from quillax.model import Cache
 
 # Every size that shapes a program is rounded up to one of a few, so that few are compiled.
-SLOT_COUNTS = (1, 4, 8, 16, 32)
+SLOT_COUNTS = (1, 4, 8, 16, 32, 64, 128)
 
 _IDLE = Sampling(temperature=0)
 

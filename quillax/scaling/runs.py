@@ -17,7 +17,7 @@ from quillax.saved.run_folder import History, RunFolder, TrainResult
 # These do not change what a run computes.
 _INCIDENTAL = {
     "train": "micro_batch_size remat log_every eval_every save_every save_minutes keep keep_every "
-    "eval_contexts tensorboard wandb profile",
+    "deterministic eval_contexts tensorboard wandb profile",
     "mesh": "data fsdp context tensor",
 }
 

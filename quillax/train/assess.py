@@ -22,7 +22,8 @@ SAMPLE = Sampling(max_tokens=200, temperature=0.8, seed=0, no_speculation=True)
 
 class Validator:
     def __init__(self, plan: Plan, corpus: Corpus) -> None:
-        self.held_out, self.model = corpus.validation, plan.model
+        self.held_out = corpus.validation
+        self.model = plan.model.clone(kernels=replace(plan.model.kernels, float8=False))
         self.scorer = Scorer(self.model, corpus.tokenizer, plan.row_length)
 
     def __call__(self, params: Params, step: int, check: Callable[[], None]) -> Row:
@@ -64,6 +65,8 @@ class Validator:
 
 
 def sample(model: Transformer, tokenizer: Tokenizer, params: Params) -> str:
-    programs = Programs(model.clone(kernels=replace(model.kernels, once=True)), tokenizer, params)
+    programs = Programs(
+        model.clone(kernels=replace(model.kernels, once=True, float8=False)), tokenizer, params
+    )
     job = Job(tokenizer, model.config, tokenizer.encode("\n")[-1:], SAMPLE)
     return next(Engine(programs).in_order([job])).completion().text

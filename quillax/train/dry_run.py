@@ -45,7 +45,7 @@ def estimate(config: Config, device_name: str | None = None) -> Estimate:
     devices = split * (asked.data or max(1, jax.device_count() // split))
     shape = sharding.mesh_shape(config, devices)
     mesh = AbstractMesh(shape, sharding.MESH_AXES, (AxisType.Auto,) * len(shape))
-    kernels = Kernels.tuned(config.model, mesh, device, config.train.precision)
+    kernels = Kernels.for_training(config, mesh, device)
     model = Transformer.sized(config.model, vocabulary_size(config.data), kernels)
     plan = Plan.choose(config, model, device)
 

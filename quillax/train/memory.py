@@ -37,7 +37,7 @@ class MemoryModel:
         keys = shape.key_heads * shape.head_size / tensor
         seen = [_keys_seen(config, shape.window_of(n), context) for n in range(shape.layers)]
         scores = FLOAT * shape.heads / tensor * sum(seen) / shape.layers
-        scores *= not kernels.uses_cudnn(shape)
+        scores *= not kernels.uses_flash(shape, config.row_length)
         dense = 15 * FLOAT * width + 5 * product * hidden
         fused = 1 if is_scanned(shape) else 0.75
         products = 2 * width + 2 * keys + (2 if shape.mlp == "swiglu" else 1) * hidden

@@ -61,6 +61,13 @@ class Plan:
         shape = self.micro_batches, self.rows, self.row_length
         return jax.ShapeDtypeStruct(shape, "int32", sharding=placed)
 
+    def check_memory(self) -> None:
+        if self.bytes_per_device > 2 * self.device.memory:  # Far beyond the estimate's error.
+            raise InputError(
+                f"This needs about {self.bytes_per_device / 2**30:,.0f} GiB a device, which has "
+                f"{self.device.memory / 2**30:,.0f}. Shrink the model or batch, or raise --mesh.fsdp."
+            )
+
     @classmethod
     def choose(cls, config: Config, model: Transformer, device: Device) -> "Plan":
         """The least recomputation that fits and covers its traffic, in the largest pieces."""

@@ -19,7 +19,7 @@ from quillax.files import PathLike
 from quillax.interop.stored import StoredModel
 from quillax.model import Kernels, Transformer, parameter_count
 from quillax.model.kernels import set_up
-from quillax.model.kernels.hardware import Device
+from quillax.model.kernels.hardware import Device, refuse_idle_gpu
 from quillax.saved.run_folder import History, Run, RunFolder, TrainResult
 from quillax.train import resume
 from quillax.train.dry_run import Estimate, estimate
@@ -59,6 +59,7 @@ class Trainer:
         check_trackers(self.config.train)
         set_up()
         cluster.join(self.cluster)
+        refuse_idle_gpu()
         folder = RunFolder(self.run_dir)
         earlier = folder.existing_run()
         run, plan, batches = self._checked(earlier)
@@ -91,7 +92,7 @@ class Trainer:
         config = parent.checked(config) if parent else config
         mesh = sharding.make_mesh(sharding.mesh_shape(config, jax.device_count()))
         device = Device.at_hand()
-        kernels = Kernels.tuned(config.model, mesh, device, config.train.precision)
+        kernels = Kernels.for_training(config, mesh, device)
 
         source: Run | StoredModel | None = parent.stored if parent else earlier
         if not source and config.train.embeddings_from:
@@ -100,7 +101,10 @@ class Trainer:
         if config.train.eval_contexts and corpus.packed_length:
             raise InputError("train.eval-contexts is for plain text, not for chats or pairs.")
         length = corpus.packed_length or config.train.sequence_length
-        chosen = {"precision": kernels.precision, "sequence_length": length}
+        chosen = {
+            "precision": config.train.precision or kernels.precision,
+            "sequence_length": length,
+        }
         config = config.resolved().updated({"train": chosen})
         sharding.mesh_shape(config, jax.device_count())  # The rows' length is only now known.
         model = Transformer.sized(config.model, corpus.tokenizer.vocab_size, kernels)
@@ -123,11 +127,7 @@ class Trainer:
         # Hosts must choose alike, so they plan for the smallest among them.
         device = replace(device, memory=-cluster.vote(-(device.memory >> 20))[0] << 20)
         plan = Plan.choose(config, model, device)
-        if plan.bytes_per_device > 2 * device.memory:  # Far beyond the estimate's error.
-            raise InputError(
-                f"This needs about {plan.bytes_per_device / 2**30:,.0f} GiB a device, which has "
-                f"{device.memory / 2**30:,.0f}. Shrink the model or batch, or raise --mesh.fsdp."
-            )
+        plan.check_memory()
         rows = rows_on(jax.local_devices(), plan, config.train.batch_size)
         batches = Batches(corpus, config, history.position, rows)
         return Run(config, corpus.tokenizer, history), plan, batches
@@ -187,7 +187,7 @@ def _announce(run: Run, plan: Plan, batches: Batches) -> None:
     )
     for source, epochs in zip(batches.corpus.sources, batches.epochs(run.steps), strict=True):
         log.info(f"{source.name}: {len(source.tokens):,} tokens, {epochs:.3g} epochs")
-    log.info(f"Kernels: {model.kernels.describe(model.config)}")
+    log.info(f"Kernels: {model.kernels.describe(model.config, plan.row_length)}")
     if plan.micro_batches > 1 or model.remat != "none":
         log.info(
             f"Micro-batches: {plan.micro_batches} of {plan.micro_batch_size}; remat {model.remat}"

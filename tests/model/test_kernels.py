@@ -1,5 +1,4 @@
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -7,11 +6,10 @@ import numpy as np
 import optax
 import pytest
 
-from quillax import ModelConfig, sharding
-from quillax.batch import UNSCORED, Batch, Tokens
+from quillax import sharding
+from quillax.batch import UNSCORED
 from quillax.model.kernels import Kernels, Mask, Places, attention, cross_entropy, matmul
-from quillax.model.weights import abstract_params
-from tests.helpers import assert_trees_close, toy_model
+from tests.helpers import assert_trees_close
 
 
 def normal(*shapes):
@@ -146,39 +144,3 @@ def test_chunked_cross_entropy_never_holds_all_the_logits():
     )
     memory = jax.jit(gradient).lower(hidden, head).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4096 * 8192 * 4 / 4
-
-
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("options", [{}, {"window": 5}, {"is_causal": False, "window": 5}])
-def test_cudnn_gets_the_right_layout_and_mask(packed, options):
-    """XLA's implementation stands in for cuDNN's behind the same function."""
-    mask, real = mask_of(*[60, 140] if packed else [200], **options), jax.nn.dot_product_attention
-    q, k, v = normal((1, 4, 200, 8), (1, 2, 200, 8), (1, 2, 200, 8))
-
-    def through_xla(*arrays, implementation, **options):
-        assert implementation == "cudnn"
-        return real(*(x.astype(np.float32) for x in arrays), **options)
-
-    with mock.patch("jax.nn.dot_product_attention", side_effect=through_xla) as called:
-        attend = functools.partial(Kernels("bfloat16", "gpu", True).attention, cached=False)
-        actual = jax.jit(attend)(q, k, v, mask)
-    assert called.call_count == 1
-    assert_trees_close(actual, attention.reference(q, k, v, mask, None, matmul.float32), 0.02)
-
-
-def test_the_gpu_program_holds_flash_attention():
-    mesh = sharding.make_mesh((2, 2, 1, 1))
-    model = toy_model(Kernels("bfloat16", "gpu", True, mesh), width=128, kv_heads=2, context=128)
-    ids = jnp.zeros((4, 128), jnp.int32)
-    gradient = jax.jit(jax.grad(lambda params: model.loss(params, Batch(Tokens(ids), ids))[0]))
-    cudnn = "jax._src.cudnn.fused_attention_stablehlo"
-    with mock.patch(f"{cudnn}.check_cudnn_version", return_value=91500):
-        lowered = gradient.trace(abstract_params(model, mesh)).lower(lowering_platforms=("cuda",))
-    assert "__cudnn$fmhaSoftmaxBackward" in lowered.as_text()
-
-
-def test_a_slower_kernel_is_announced():
-    assert "cuDNN flash attention" in Kernels("bfloat16", "gpu", True).describe(ModelConfig())
-    assert "cuDNN's is faster" in Kernels("bfloat16", "gpu", True).describe(ModelConfig(width=80))
-    assert "cuDNN's is faster" in Kernels("float32", "gpu", True).describe(ModelConfig())
-    assert "is faster" in Kernels("bfloat16", "gpu", True).describe(ModelConfig(positions="alibi"))

@@ -185,16 +185,3 @@ def _attend_to_parts(
     mask = replace(mask, queries=cut(of_queries, mask.queries), keys=cut(of_keys, mask.keys))
     q, bias = jax.tree.map(lambda x: of_queries(x, 0), (q, bias))
     return attend(q, of_keys(k, 0), of_keys(v, 0), mask, bias)
-
-
-def cudnn(
-    q: Queries, k: Keys, v: Keys, mask: Mask, bias: None = None, *, implied: bool = False
-) -> Queries:
-    """cuDNN's flash attention. Where the mask is `implied` by the shapes, it skips blocks."""
-    q, k, v = (x.astype(jnp.bfloat16).swapaxes(1, 2) for x in (q, k, v))
-    masking: dict[str, Any] = (
-        {"is_causal": mask.is_causal, "local_window_size": mask.window and (mask.window - 1, 0)}
-        if implied
-        else {"mask": mask.allowed()[:, None]}
-    )
-    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **masking).swapaxes(1, 2)

@@ -11,11 +11,19 @@ from jaxtyping import Array, Float, Int
 
 from quillax import sharding
 from quillax.batch import UNSCORED
-from quillax.config import InferencePrecision, ModelConfig
-from quillax.model.kernels import attention, cross_entropy, hardware, int8, matmul
+from quillax.config import Config, InferencePrecision, ModelConfig
+from quillax.model.kernels import attention, cross_entropy, flash, float8, hardware, int8, matmul
 from quillax.model.kernels.attention import Bias, Keys, Mask, Places, Queries
 from quillax.model.kernels.hardware import Device
 from quillax.sharding import AnyMesh
+
+_FLASH = {
+    "gpu": (
+        "cuDNN flash",
+        "an NVIDIA Ampere GPU or later, bfloat16, a head size that is a multiple of 8 up to 128",
+    ),
+    "tpu": ("splash", "bfloat16, rows that are a multiple of 128 tokens, no mesh.context"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,9 @@ class Kernels:
     """Its programs run once, so they are not worth optimising."""
     emulates_bfloat16: bool = False
     """The device has no such products, so they pay only where reading memory is the cost."""
+    float8: bool = False
+    """For the blocks' linear layers. The head, attention and Muon keep `precision`."""
+    deterministic: bool = False
 
     @classmethod
     def tuned(
@@ -48,26 +59,37 @@ class Kernels:
         is_tiny = tried and model.layers * model.width**2 <= 2**14
         return cls(precision, device.platform, device.has_cudnn, mesh, is_tiny)
 
+    @classmethod
+    def for_training(cls, config: Config, mesh: AnyMesh, device: Device) -> "Kernels":
+        asked = config.train.precision
+        kernels = cls.tuned(config.model, mesh, device, "bfloat16" if asked == "float8" else asked)
+        return replace(kernels, float8=asked == "float8", deterministic=config.train.deterministic)
+
     @property
     def logits_per_chunk(self) -> int:
         return 2**24 if self.platform == "cpu" else 2**28
 
-    def describe(self, model: ModelConfig) -> str:
-        """The choice for training, with the reason if it is not the fastest."""
-        if self.uses_cudnn(model):
-            kind = "cuDNN flash attention"
-        elif self.platform == "gpu":
-            kind = (
-                "XLA attention (cuDNN's is faster, but needs an NVIDIA Ampere GPU or later, "
-                "bfloat16, a head size that is a multiple of 8 up to 128, and no bias by distance)"
-            )
+    def describe(self, model: ModelConfig, length: int) -> str:
+        """The choice for training on rows of this length, and why if it is not the fastest."""
+        fast, needs = _FLASH.get(self.platform, (None, None))
+        if self.uses_flash(model, length):
+            kind = f"{fast} attention"
+        elif fast:
+            kind = f"XLA attention ({fast} is faster, but needs {needs}, and no bias by distance)"
         else:
             kind = "blocked XLA attention"
-        return f"{self.precision} products, {kind}, chunked cross-entropy"
+        products = "float8 and bfloat16" if self.float8 else self.precision
+        return f"{products} products, {kind}, chunked cross-entropy"
 
-    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+    def jit(self, function: Callable[..., Any], *, decodes: bool = False, **options: Any) -> Any:
         """`jax.jit` with this platform's compiler options, which only an outermost jit takes."""
-        tuning = hardware.compiler_options(self.platform, tiny=self.tiny, once=self.once)
+        tuning = hardware.compiler_options(
+            self.platform,
+            tiny=self.tiny,
+            once=self.once,
+            decodes=decodes,
+            deterministic=self.deterministic,
+        )
         return jax.jit(function, compiler_options=tuning, **options)
 
     @property
@@ -95,8 +117,10 @@ class Kernels:
         *,
         float32_result: bool = False,
     ) -> Float[Array, "... outputs"]:
-        product = functools.partial(self.matmul, float32_result=float32_result)
-        if self.mesh is not None and sharding.shards(self.mesh, "sequence") > 1:
+        product: Any = functools.partial(self.matmul, float32_result=float32_result)
+        if self.float8 and not float32_result:
+            product = float8.product
+        if self._splits_rows:
             # Two split axes cannot merge into one without moving data.
             return jax.vmap(product, in_axes=(0, None))(x, weight)
         return product(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
@@ -124,18 +148,21 @@ class Kernels:
     ) -> Queries:
         """Attend to a cache's keys, or else to keys in the same order as the queries."""
         product = functools.partial(self.matmul, float32_result=True)
-        is_split = self.mesh is not None and sharding.shards(self.mesh, "sequence") > 1
-        has_flash = not cached and bias is None and self._flashes(q.shape[3])
+        is_split, is_unbiased = self._splits_rows, not cached and bias is None
+        has_flash = is_unbiased and self._flashes(q.shape[3], q.shape[2], k.shape[2])
+        has_cudnn = has_flash and self.has_cudnn
         plain = functools.partial(attention.reference, matmul=product, cached=cached)
 
         def attend(q: Queries, k: Keys, v: Keys, mask: Mask, bias: Bias | None) -> Queries:
             if cached:
                 return plain(q, k, v.astype(jnp.float32) if self._widens(q) else v, mask, bias)
+            if has_flash and self.platform == "tpu" and mask.queries.trunks is None:
+                return flash.splash(q, k, v, mask)
             # cuDNN has no window that looks ahead.
-            if has_flash and mask.is_plain and not is_split and (mask.is_causal or not mask.window):
-                return attention.cudnn(q, k, v, mask, implied=True)
+            if has_cudnn and mask.is_plain and not is_split and (mask.is_causal or not mask.window):
+                return flash.cudnn(q, k, v, mask, implied=True)
             # cuDNN's backward pass with a mask needs even lengths.
-            kernel: Any = attention.cudnn if has_flash and q.shape[2] % 2 == 0 else plain
+            kernel: Any = flash.cudnn if has_cudnn and q.shape[2] % 2 == 0 else plain
             if attention.is_narrow(mask):
                 piece = jax.lax.axis_index(sharding.PLACEMENT["sequence"]) if is_split else 0
                 return attention.banded(kernel, q, k, v, mask, bias, piece * q.shape[2])
@@ -196,9 +223,17 @@ class Kernels:
     def _widens(self, rows: Array) -> bool:
         return self.emulates_bfloat16 and rows.shape[-2] > matmul.FEW_ROWS
 
-    def uses_cudnn(self, model: ModelConfig) -> bool:
-        return self._flashes(model.head_size) and model.positions not in ("alibi", "relative")
+    def uses_flash(self, model: ModelConfig, length: int) -> bool:
+        is_biased = model.positions in ("alibi", "relative")
+        return not is_biased and self._flashes(model.head_size, length, length)
 
-    def _flashes(self, head_size: int) -> bool:
-        fits = head_size % 8 == 0 and head_size <= 128
-        return self.has_cudnn and self.precision != "float32" and fits
+    @property
+    def _splits_rows(self) -> bool:
+        return self.mesh is not None and sharding.shards(self.mesh, "sequence") > 1
+
+    def _flashes(self, head_size: int, *lengths: int) -> bool:
+        if self.precision == "float32":
+            return False
+        if self.platform == "tpu":
+            return not (self._splits_rows or any(n % flash.SPLASH_TILE for n in lengths))
+        return self.has_cudnn and head_size % 8 == 0 and head_size <= 128

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import glob
 import importlib.util
 import os
 import sys
@@ -52,6 +53,11 @@ class Device:
         """A larger micro-batch would take more memory and run no faster."""
         return 4096 if self.platform == "cpu" else 2**17
 
+    @property
+    def most_rows(self) -> int:
+        """Decoding more sequences at once would be no faster for each."""
+        return 32 if self.platform == "cpu" else 128
+
     @classmethod
     def named(cls, name: str) -> "Device":
         if name.lower() not in _KNOWN:
@@ -80,7 +86,17 @@ class Device:
         )
 
 
-def compiler_options(platform: str, *, tiny: bool, once: bool) -> dict[str, Any]:
+def compiler_options(
+    platform: str, *, tiny: bool, once: bool, decodes: bool, deterministic: bool
+) -> dict[str, Any]:
+    if platform == "gpu":
+        # Collectives overlap with compute, and a whole loop of decoding is one CUDA graph.
+        graphs = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
+        return {
+            "xla_gpu_enable_latency_hiding_scheduler": True,
+            **({"xla_gpu_enable_command_buffer": graphs} if decodes else {}),
+            **({"xla_gpu_exclude_nondeterministic_ops": True} if deterministic else {}),
+        }
     if platform != "cpu":
         return {}
     # Higher levels take up to five times as long to compile, and run no faster.
@@ -109,6 +125,18 @@ def set_up() -> None:
         jax.config.update("jax_cpu_enable_async_dispatch", False)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def refuse_idle_gpu() -> None:
+    """JAX falls back to the CPU, with a warning that is easy to miss."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if jax.config.values["jax_platforms"] or is_hidden or jax.default_backend() != "cpu":
+        return
+    if glob.glob("/dev/nvidia[0-9]*"):
+        raise InputError(
+            "This machine has an NVIDIA GPU, but JAX cannot use it. In the Quillax checkout, run: "
+            "pip install '.[cuda]'\nTo train on the CPU, set JAX_PLATFORMS=cpu."
+        )
 
 
 def has_accelerator_plugin() -> bool:

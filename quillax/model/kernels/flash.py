@@ -1,0 +1,50 @@
+"""Attention that never stores its scores: cuDNN's on NVIDIA GPUs, and splash on TPUs."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from quillax.batch import PADDING
+from quillax.model.kernels.attention import Keys, Mask, Places, Queries
+
+SPLASH_TILE, SPLASH_BLOCK = 128, 512
+
+
+def cudnn(
+    q: Queries, k: Keys, v: Keys, mask: Mask, bias: None = None, *, implied: bool = False
+) -> Queries:
+    """Where the mask is `implied` by the shapes, it skips the blocks that are masked."""
+    q, k, v = (x.astype(jnp.bfloat16).swapaxes(1, 2) for x in (q, k, v))
+    masking: dict[str, Any] = (
+        {"is_causal": mask.is_causal, "local_window_size": mask.window and (mask.window - 1, 0)}
+        if implied
+        else {"mask": mask.allowed()[:, None]}
+    )
+    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **masking).swapaxes(1, 2)
+
+
+def splash(q: Queries, k: Keys, v: Keys, mask: Mask, *, interpret: bool = False) -> Queries:
+    """For keys in the queries' order, in whole tiles, and with no trunks."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as library
+
+    shape, reach = (q.shape[2], k.shape[2]), mask.window and mask.window - 1
+    pattern: Any = library.CausalMask(shape) if mask.is_causal else library.FullMask(shape)
+    if mask.window:
+        pattern = library.LocalMask(shape, (reach, 0 if mask.is_causal else reach), offset=0)
+    rows, columns = (math.gcd(SPLASH_BLOCK, length) for length in shape)
+    sizes = library.BlockSizes(rows, columns, columns, rows, columns, columns, rows, columns)
+    kernel = library.make_splash_mha_single_device(
+        library.MultiHeadMask([pattern] * q.shape[1]), block_sizes=sizes, interpret=interpret
+    )
+
+    def segments(places: Places) -> jax.Array:
+        own = jnp.where(
+            places.positions == PADDING, -1, 0 if places.segments is None else places.segments
+        )
+        return jnp.broadcast_to(own, (len(q), own.shape[1])).astype(jnp.int32)
+
+    ids = None if mask.is_plain else library.SegmentIds(segments(mask.queries), segments(mask.keys))
+    q, k, v = (x.astype(jnp.bfloat16) for x in (q * q.shape[3] ** -0.5, k, v))
+    return jax.vmap(kernel)(q, k, v, ids)

@@ -1,0 +1,47 @@
+"""Matrix products in 8-bit floats, for training. Each tensor is scaled by its largest value."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+class _Scaled(NamedTuple):
+    values: Array
+    scale: Array
+
+    @classmethod
+    def of(cls, x: Array, dtype: jax.typing.DTypeLike) -> "_Scaled":
+        x, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
+        scale = jnp.maximum(jnp.abs(x).max(), 1e-30) / largest
+        return cls((x / scale).clip(-largest, largest).astype(dtype), scale)
+
+
+def _product(spec: str, a: _Scaled, b: _Scaled) -> Array:
+    # XLA turns a product of two widened, scaled operands into one cuBLASLt call.
+    left, right = (each.values.astype(jnp.float32) * each.scale for each in (a, b))
+    return jnp.einsum(spec, left, right)
+
+
+def product(x: Float[Array, "m k"], weight: Float[Array, "n k"]) -> Float[Array, "m n"]:
+    return _differentiable(x.astype(jnp.float32), weight.astype(jnp.float32)).astype(jnp.bfloat16)
+
+
+@jax.custom_vjp
+def _differentiable(x: Array, weight: Array) -> Array:
+    return _forward(x, weight)[0]
+
+
+def _forward(x: Array, weight: Array) -> tuple[Array, tuple[_Scaled, _Scaled]]:
+    saved = _Scaled.of(x, jnp.float8_e4m3fn), _Scaled.of(weight, jnp.float8_e4m3fn)
+    return _product("mk,nk->mn", *saved), saved
+
+
+def _backward(saved: tuple[_Scaled, _Scaled], gradient: Array) -> tuple[Array, Array]:
+    # Gradients need range more than they need digits.
+    (x, weight), slope = saved, _Scaled.of(gradient, jnp.float8_e5m2)
+    return _product("mn,nk->mk", slope, weight), _product("mn,mk->nk", slope, x)
+
+
+_differentiable.defvjp(_forward, _backward)
