@@ -65,7 +65,8 @@ class Plan:
         if self.bytes_per_device > 2 * self.device.memory:  # Far beyond the estimate's error.
             raise InputError(
                 f"This needs about {self.bytes_per_device / 2**30:,.0f} GiB a device, which has "
-                f"{self.device.memory / 2**30:,.0f}. Shrink the model or batch, or raise --mesh.fsdp."
+                f"{self.device.memory / 2**30:,.0f}. Shrink the model or batch, or raise "
+                "--mesh.fsdp."
             )
 
     @classmethod

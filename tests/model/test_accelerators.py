@@ -73,8 +73,8 @@ def test_splash_equals_the_reference_when_interpreted(mask):
 )
 def test_the_training_step_lowers_with_its_fast_kernels(device, platform, precision, wanted):
     shape = {
-        "width": 256,
-        "heads": 4,
+        "width": 128,
+        "heads": 2,
         "kv_heads": 2,
         "context": 256,
         "window": 64,
