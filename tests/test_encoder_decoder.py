@@ -95,7 +95,7 @@ def test_aligned_files_equal_records(tmp_path, newline, encoding):
         {"source": "", "target": "e"},
     ]
     sides = write_sides(tmp_path, records, newline, encoding)
-    (tmp_path / "source").write_text((tmp_path / "source").read_text(encoding) + "\n\n", encoding)
+    (tmp_path / "source").write_text((tmp_path / "source").read_text(encoding) + " \n\n", encoding)
     configs = toy_config(write_lines(tmp_path / "a.jsonl", records)), toy_config(data=sides)
     first, second = (open_data(each.updated({"model": SHAPE})) for each in configs)
     assert first.fingerprint == second.fingerprint

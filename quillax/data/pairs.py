@@ -15,7 +15,6 @@ from quillax.data.sources import SourceFile
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.files import shown
-from quillax.text import described
 
 SHORTEST_ROW = 64
 
@@ -43,7 +42,7 @@ def read_pairs(files: Sequence[SourceFile], config: DataConfig) -> Iterator[tupl
             if not is_pair(record):
                 raise InputError(
                     f'{place}: expected text in "source" and "target", but found '
-                    f"{described(record)}."
+                    f"{record!r:.120}."
                 )
             yield record["source"], record["target"]
 
@@ -55,7 +54,7 @@ def _one_file(path: str) -> SourceFile:
 
 
 def _aligned(sources: SourceFile, targets: SourceFile, config: DataConfig) -> list[tuple[str, str]]:
-    sides = [list(read_lines(file, config)) for file in (sources, targets)]
+    sides = [[line.strip() for line in read_lines(file, config)] for file in (sources, targets)]
     counts = [max((n for n, line in enumerate(side, 1) if line), default=0) for side in sides]
     # Editors add and drop blank lines at the end.
     if max(counts) > min(map(len, sides)):
