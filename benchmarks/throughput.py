@@ -4,9 +4,8 @@ import argparse
 import dataclasses
 import json
 import sys
-import sysconfig
 
-from measure import TORCH_PEER, quillax, run, spread
+from measure import TORCH_PEER, run, spread
 
 from quillax import Config
 
@@ -40,7 +39,7 @@ parser.add_argument(
     "--peers", nargs="+", choices=PEERS, help="By default, compiled at our precision."
 )
 parser.add_argument("--optimizers", nargs="+", default=["adamw"])
-parser.add_argument("--steps", type=int, default=10)
+parser.add_argument("--seconds", type=int, default=10)
 parser.add_argument("--rounds", type=int, default=3)
 flags = parser.parse_args()
 
@@ -51,10 +50,9 @@ ours = [
     f"--preset={preset}",
     *(f"--model.{key}={value}" for key, value in changes.items()),
     f"--train.batch-size={rows}",
-    f"--train.steps={flags.steps}",
-    f"--data={sysconfig.get_path('stdlib')}/*.py",
-    "--data.tokenizer=bytes",
-    "--data.validation=0",
+    f"--seconds={flags.seconds}",
+    "--only=train",
+    "--json",
 ]
 theirs = [flags.torch_python, TORCH_PEER, "throughput", "--shape", json.dumps(shape)]
 # Asked in a process of its own, which then lets go of any accelerator.
@@ -64,10 +62,12 @@ has_bfloat16 = "bfloat16" in run(sys.executable, "-c", ask).output
 results = {}
 for _ in range(flags.rounds):  # In turn, so that a slow spell falls on all alike.
     for peer in flags.peers or ["compiled" + "-bfloat16" * has_bfloat16]:
-        outcome = run(*theirs, "--steps", flags.steps, *PEERS[peer])
+        outcome = run(*theirs, "--seconds", flags.seconds, *PEERS[peer])
         results.setdefault(f"PyTorch {peer}", []).append(outcome)
     for optimizer in flags.optimizers:
-        outcome = quillax("train", *ours, "--optimizer.name", optimizer)
+        outcome = run(
+            sys.executable, "-m", "quillax", "bench", *ours, "--optimizer.name", optimizer
+        )
         results.setdefault(f"Quillax {optimizer}", []).append(outcome)
 
 rates = {name: [each["tokens_per_second"] for each in runs] for name, runs in results.items()}

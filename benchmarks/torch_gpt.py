@@ -8,6 +8,7 @@ import argparse
 import functools
 import json
 import math
+import statistics
 import time
 from pathlib import Path
 
@@ -74,11 +75,12 @@ def throughput(flags):
         flags.bfloat16,
         torch.compile(loss) if flags.compile else loss,
     )
-    step().item()
-    started = time.perf_counter()
-    [step() for _ in range(flags.steps)][-1].item()
-    seconds = time.perf_counter() - started
-    return {"tokens_per_second": flags.steps * rows[:, 1:].numel() / seconds}
+    times = []
+    while len(times) < 3 or sum(times[1:]) < flags.seconds:  # The first compiles.
+        started = time.perf_counter()
+        step().item()
+        times.append(time.perf_counter() - started)
+    return {"tokens_per_second": rows[:, 1:].numel() / statistics.median(times[1:])}
 
 
 def loss(model, rows):
@@ -101,7 +103,7 @@ if __name__ == "__main__":
     parser.add_argument("job", choices=["race", "throughput"])
     parser.add_argument("--text")
     parser.add_argument("--shape")
-    parser.add_argument("--steps", type=int)
+    parser.add_argument("--seconds", type=int)
     parser.add_argument("--bfloat16", action="store_true")
     parser.add_argument("--compile", action="store_true")
     flags = parser.parse_args()

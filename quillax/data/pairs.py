@@ -41,8 +41,7 @@ def read_pairs(files: Sequence[SourceFile], config: DataConfig) -> Iterator[tupl
         for place, record in read_rows(file, config):
             if not is_pair(record):
                 raise InputError(
-                    f'{place}: expected text in "source" and "target", but found '
-                    f"{record!r:.120}."
+                    f'{place}: expected text in "source" and "target", but found {record!r:.120}.'
                 )
             yield record["source"], record["target"]
 

@@ -15,6 +15,7 @@ from quillax.train.memory import MemoryModel
 from quillax.train.step import TrainState, abstract_state
 
 USABLE_SHARE_OF_MEMORY = 0.85
+WORTH_SAVING_ON_A_CPU = 2**29
 
 # FSDP moves about 12 bytes a weight for each micro-batch. Between hosts, at 50 GB/s, an H100 needs
 # this many tokens to have as much computing to do.
@@ -80,8 +81,11 @@ class Plan:
         policies: list[Remat] = ["none", "products", "full"]
         if config.train.remat:
             policies = [config.train.remat]
-        elif device.platform == "cpu" and is_scanned(config.model):
-            del policies[0]  # There, stacking a scan's small results costs more than redoing them.
+        elif device.platform == "cpu":
+            # A scan's or a large model's small results cost about as much to keep as to redo.
+            micro = _micro_batch_sizes(config, copies, device)[0]
+            saving = memory.bytes("none", micro, 1) - memory.bytes("products", micro, 1)
+            del policies[: is_scanned(config.model) or saving > WORTH_SAVING_ON_A_CPU]
         options = [
             (remat, micro, -(-per_device // micro))
             for remat in policies
@@ -105,7 +109,8 @@ def _micro_batch_sizes(config: Config, copies: int, device: Device) -> list[int]
             f"times the devices that split a batch ({copies})."
         )
     per_device = -(-size // copies)
-    largest = min(per_device, max(1, device.micro_batch_tokens // config.row_length))
+    tokens = device.micro_batch_tokens(config.model.width)
+    largest = min(per_device, max(1, tokens // config.row_length))
     # A size that leaves the last micro-batch part empty may waste a sixteenth of the work.
     sizes = [n for n in range(largest, 0, -1) if -per_device % n <= per_device // 16]
     return [asked] if asked else sizes

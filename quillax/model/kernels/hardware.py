@@ -48,10 +48,9 @@ class Device:
     def precision(self) -> Precision:
         return "bfloat16" if self.has_bfloat16 else "float32"
 
-    @property
-    def micro_batch_tokens(self) -> int:
+    def micro_batch_tokens(self, width: int) -> int:
         """A larger micro-batch would take more memory and run no faster."""
-        return 4096 if self.platform == "cpu" else 2**17
+        return min(4096, max(1024, 2**19 // width)) if self.platform == "cpu" else 2**17
 
     @property
     def most_rows(self) -> int:
