@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 STANDARD_LIBRARY = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
 
-.PHONY: demo test test-buckets parity lint
+.PHONY: demo test test-buckets parity lint bench
 
 demo: $(VENV)/has-base
 	$(BIN)/quillax train runs/demo --preset small --data "$(STANDARD_LIBRARY)/*.py"
@@ -19,6 +19,13 @@ test-buckets: $(VENV)/has-dev $(VENV)/has-s3
 # Needs llama.cpp's programs and `chromium` on PATH, and downloads three small models.
 parity: $(VENV)/has-dev $(VENV)/has-parity $(VENV)/transformers-4
 	TRANSFORMERS_4=$(abspath $(VENV)/transformers-4) $(BIN)/pytest -q -n 2 --dist loadfile tests/parity
+
+# TEXT is any UTF-8 file of a megabyte or so. This takes about half an hour on two cores.
+bench: $(VENV)/has-dev $(VENV)/has-parity
+	$(BIN)/python benchmarks/race.py "$(or $(TEXT),$(STANDARD_LIBRARY)/pydoc_data/topics.py)"
+	$(BIN)/python benchmarks/throughput.py --shape 6x384
+	$(BIN)/python benchmarks/throughput.py --shape gpt2-124m
+	$(BIN)/python benchmarks/wide.py
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check
