@@ -67,7 +67,9 @@ def make_inputs():
         "train run --data text.txt --data.tokenizer odd.json --model.window 48 --train.steps 50"
     )
     for scale in 1, 10:
-        Path(f"mb{10 * scale}.txt").write_text((text * 30)[: scale * 10**7], "utf-8")
+        # In pieces, since a child's peak memory counts from its parent's.
+        with open(f"mb{10 * scale}.txt", "w", encoding="utf-8") as file:
+            file.writelines(text[n % 3 * 10**6 :][: 10**6] for n in range(10 * scale))
         os.mkdir(f"files{1000 * scale}")
         for number, line in enumerate(lines[: 1000 * scale]):
             Path(f"files{1000 * scale}/{number}.txt").write_text(line, "utf-8")

@@ -50,7 +50,10 @@ class Device:
 
     def micro_batch_tokens(self, width: int) -> int:
         """A larger micro-batch would take more memory and run no faster."""
-        return min(4096, max(1024, 2**19 // width)) if self.platform == "cpu" else 2**17
+        if self.platform != "cpu":
+            return 2**17
+        # Small ones stay in the cache, but each also passes over all of a wide model's gradients.
+        return 2048 if width > 512 else min(4096, 2**19 // width)
 
     @property
     def most_rows(self) -> int:
