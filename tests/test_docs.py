@@ -45,7 +45,7 @@ def test_the_architectures_examples_and_the_walkthrough_run(tmp_path, text_file,
     for page in "architectures.md", "walkthrough.md":
         text = (DOCS / page).read_text("utf-8").replace("\\\n", "").replace("MODEL", "runs/book")
         for line in re.findall(r"^(?:\$ )?quillax (.*)", text, re.MULTILINE):
-            words = shlex.split(re.sub(r"=rope,\S+", "=alibi", line))
+            words = shlex.split(re.sub(r"rope(,\w+)+", "rope", line).replace(" 256 512 1024", ""))
             assert main(words + small * (words[0] in ("train", "sweep"))) == 0, line
         for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
             exec(code, {})

@@ -12,6 +12,7 @@ from quillax.batch import Tokens
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.language_model import LanguageModel
+from quillax.model import Params
 from quillax.model.kernels import Kernels, attention, matmul
 
 MOST_WEIGHTS = 2**23
@@ -28,11 +29,11 @@ class AttentionMap(NamedTuple):
 
 @dataclass(frozen=True)
 class _Recording(Kernels):
-    seen: list[np.ndarray] = field(default_factory=list, compare=False)
+    seen: list[jax.Array] = field(default_factory=list, compare=False)
 
     def attention(self, q: Any, k: Any, v: Any, mask: Any, bias: Any = None, **rest: Any) -> Any:
         shares = attention.shares(q, k, mask, bias, matmul.float32)
-        self.seen.append(np.asarray(shares).reshape(*q.shape[1:3], -1))
+        self.seen.append(shares.reshape(*q.shape[1:3], -1))
         return super().attention(q, k, v, mask, bias, **rest)
 
 
@@ -53,12 +54,16 @@ def attention_maps(lm: LanguageModel, text: str, target: str | None = None) -> l
     if (length := max(len(ids), len(outputs))) > most:
         raise InputError(f"The text has {length:,} tokens, and {most:,} can be shown. Shorten it.")
 
-    kernels, params = _Recording(**vars(replace(lm.model.kernels, mesh=None))), lm.params
-    with jax.disable_jit():  # So that every layer runs, with values that can be kept.
-        lm.model.clone(kernels=kernels).forward(params, tokens)
+    def record(params: Params, tokens: Tokens) -> list[jax.Array]:
+        kernels = _Recording(**vars(replace(lm.model.kernels, mesh=None)))
+        with jax.disable_jit():  # So that every layer is traced, and here.
+            lm.model.clone(kernels=kernels).forward(params, tokens)
+        return kernels.seen
+
+    seen = jax.device_get(replace(lm.model.kernels, once=True).jit(record)(lm.params, tokens))
     if not config.has_source:
-        return [AttentionMap("self", ids, ids, np.stack(kernels.seen))]
-    encoder, decoder = kernels.seen[: config.layers], kernels.seen[config.layers :]
+        return [AttentionMap("self", ids, ids, np.stack(seen))]
+    encoder, decoder = seen[: config.layers], seen[config.layers :]
     return [
         AttentionMap("cross", outputs, ids, np.stack(decoder[1::2])),
         AttentionMap("encoder", ids, ids, np.stack(encoder)),

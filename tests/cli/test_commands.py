@@ -100,7 +100,7 @@ BAD_INPUT = {
     "generate other --prompt a": "is not a Quillax run",
     "generate missing --prompt a": "was not found",
     "eval RUN --data empty.txt": "empty.txt is empty",
-    "eval RUN --data text.txt --context 33": "must be from 1 to 32",
+    "eval RUN --data text.txt --context 20000": "must be from 1 to 16,384",
     "eval RUN --data text.txt --stride 0": "stride is 0",
 }
 

@@ -110,7 +110,7 @@ def test_an_epoch_holds_every_reply_once_and_chats_do_not_meet(tmp_path):
     rows, found = len(corpus.sources[0].tokens.rows), []
     assert rows < 10
     for step in range(rows + 1, 2 * rows + 1):
-        (ids, positions, segments, _), targets = Batches(corpus, config).at(step)
+        (ids, positions, segments, *_), targets = Batches(corpus, config).at(step)
         for segment in np.unique(segments):
             own = segments == segment
             assert positions[own].tolist() == list(range(own.sum()))

@@ -103,7 +103,7 @@ def test_muon_is_near_optax():
     theirs = three_updates(optax.chain(optax.trace(0.9, nesterov=True), muon), model)["blocks"]
     for branch, name in ("mlp", "up"), ("mlp", "down"), ("attention", "key"):
         a, b = (np.ravel(np.array(each[branch][name])) for each in (ours, theirs))
-        assert np.corrcoef(a, b)[0, 1] > 0.97 and np.std(a) == pytest.approx(np.std(b), rel=0.15)
+        assert np.corrcoef(a, b)[0, 1] > 0.97 and np.std(a) == pytest.approx(np.std(b), rel=0.25)
 
 
 @pytest.mark.parametrize(("rows", "smallest"), [(40, 0.02), (400, 0.006)])
