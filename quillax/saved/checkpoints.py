@@ -148,13 +148,15 @@ class Checkpoints:
         steps = self.run.saved_steps()
         for step in [step for step in steps if step <= newest][: -self.keep]:
             if not (self.keep_every and step % self.keep_every == 0):
-                (self.folder / f"{step}.json").unlink()
+                (self.folder / f"{step}.json").unlink(missing_ok=True)
                 steps.remove(step)
         for entry in list(self.folder.iterdir()):
             if match := re.fullmatch(r"(\d+)(-\d+|\.orbax.*)?|\..*\.partial", entry.name):
                 step = int(match[1] or -1)
                 if step not in steps or (step == newest and entry.name != newest_folder):
-                    entry.fs.rm(entry.path, recursive=True)
+                    # A bucket can list what is gone, and a job that was taken over may prune too.
+                    with contextlib.suppress(FileNotFoundError):
+                        entry.fs.rm(entry.path, recursive=True)
 
     def _failure(self, step: int, error: BaseException) -> QuillaxError:
         if isinstance(error, QuillaxError):

@@ -204,3 +204,18 @@ def test_saving_by_the_clock_and_keeping_by_policy(tmp_path, text_file):
     assert saved_steps(tmp_path / "clock") == [8, 16, 20]
     fit(tmp_path / "kept", text_file, train={"save_every": 2, "keep": 2, "keep_every": 7})
     assert saved_steps(tmp_path / "kept") == [7, 14, 18, 20]
+
+
+def test_an_old_checkpoint_that_is_already_gone_fails_no_save(tmp_path, text_file, monkeypatch):
+    from fsspec.implementations.local import LocalFileSystem
+
+    remove = LocalFileSystem.rm
+
+    def too_late(self, path, **options):
+        remove(self, path, **options)
+        if options.get("recursive"):
+            raise FileNotFoundError(path)
+
+    monkeypatch.setattr(LocalFileSystem, "rm", too_late)
+    fit(tmp_path, text_file, train={"save_every": 10, "keep": 1})
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["20", "20.json"]
