@@ -70,7 +70,12 @@ def llama_cpp_text(path, prompt, count, banned=()):
     exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "--temp", 0, "-t", 1, "-c", 256]
     bare = ["-no-cnv", "--no-display-prompt", "--no-warmup"]
     bare += [flag for token in banned for flag in ("--logit-bias", f"{token}-inf")]
-    return llama_cpp("llama-completion", path, "-p", prompt, "-n", count, *exact, *bare)
+    # It prints from a thread, and now and then exits first. Whole output ends in a blank line.
+    for _ in range(8):
+        text = llama_cpp("llama-completion", path, "-p", prompt, "-n", count, *exact, *bare)
+        if text.endswith("\n\n"):
+            break
+    return text
 
 
 def llama_cpp_ids(path, text):
