@@ -76,7 +76,7 @@ def test_the_training_step_lowers_with_its_fast_kernels(device, platform, precis
         "width": 128,
         "heads": 2,
         "kv_heads": 2,
-        "context": 256,
+        "context": 384,
         "window": 64,
         "global_every": 2,
     }
@@ -93,7 +93,7 @@ def test_the_training_step_lowers_with_its_fast_kernels(device, platform, precis
         traced = step.trace(plan.state, Batch(Tokens(ids), ids), StepInputs.at(config, 1, 9))
         text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert [name for name in wanted if name in text] == wanted
-    assert "256x256xi1" not in text  # No full mask, and so no full scores.
+    assert "384x384xi1" not in text  # No full mask, and so no full scores.
 
 
 @pytest.mark.parametrize(("platform", "precision"), [("cuda", "int8"), ("tpu", "bfloat16")])
