@@ -25,7 +25,7 @@ from quillax.generate.programs import Programs
 from quillax.model import Kernels, Params, Transformer, flops_per_token, parameter_count
 from quillax.model.inference import for_inference, inference_kernels
 from quillax.model.kernels import set_up
-from quillax.model.kernels.hardware import Device, refuse_idle_gpu
+from quillax.model.kernels.hardware import Device, refuse_idle_gpu, release_free_memory
 from quillax.model.weights import Weight, map_weights
 from quillax.train.loop import step_program
 from quillax.train.plan import Plan
@@ -71,7 +71,9 @@ def training(config: Config, seconds: float = 3) -> Training:
     ids = np.random.default_rng(0).integers(0, model.vocab_size, (2, *plan.batch.shape), np.int32)
     source = Tokens(ids[1]) if config.model.has_source else None
     batch = jax.device_put(Batch(Tokens(ids[0], source=source), ids[1]), plan.batch.sharding)
-    program, inputs = step_program(config, plan), StepInputs.at(config, 1, 100)
+    inputs = StepInputs.at(config, 1, 100)
+    program = step_program(config, plan).lower(state, batch, inputs).compile()
+    release_free_memory()
 
     def step() -> None:
         nonlocal state

@@ -14,6 +14,7 @@ from quillax.data.batches import Batches
 from quillax.errors import DivergedError, Stopped
 from quillax.model import Transformer, flops_per_token, parameter_count
 from quillax.model.kernels import PROGRAMS_KEPT
+from quillax.model.kernels.hardware import release_free_memory
 from quillax.saved.checkpoints import Checkpoints, orbax
 from quillax.saved.run_folder import Run, RunFolder, TrainResult
 from quillax.train import assess
@@ -59,6 +60,7 @@ class Loop:
             compiling = in_background(self._compile)
             step, self.state = self._restore_or_start()
             program = self.stop.wait_for(compiling)
+            release_free_memory()
             metrics = cleanup.enter_context(MetricsLog(self.run, self.folder, step))
             self.monitor = Monitor(self.run, self.plan, metrics)
             cleanup.callback(self.checkpoints.wait)

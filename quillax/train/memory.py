@@ -43,7 +43,7 @@ class MemoryModel:
         products = 2 * width + 2 * keys + (2 if shape.mlp == "swiglu" else 1) * hidden
         self.kept: dict[Remat, float] = {
             "none": fused * (dense + 2.25 * scores),
-            "products": FLOAT * width + product * products,
+            "products": FLOAT * width + (FLOAT if kernels.precision == "float32" else 2) * products,
             "full": FLOAT * width,
         }
         gathered = 4 * FLOAT * shape.width * (tensor > 1)

@@ -31,20 +31,20 @@ LARGEST_FOR_THREE = 384
 
 def orthogonalized(x: Stack, kernels: Kernels) -> Stack:
     """Push every singular value towards 1 by iterating X <- aX + b(XX^T)X + c(XX^T)^2 X."""
-    if x.shape[1] > x.shape[2]:
-        return orthogonalized(x.mT, kernels).mT
+    is_tall = x.shape[1] > x.shape[2]  # Then X^T X is the smaller product, and goes on the right.
 
     def iterate(x: Stack, step: Array) -> tuple[Stack, None]:
         a, b, c, is_first = step
-        gram = kernels.matmul(x, x, float32_result=True)
+        gram = kernels.matmul(x, x, "km,kn" if is_tall else "mk,nk", float32_result=True)
         square = kernels.matmul(gram, gram, float32_result=True)
         # This bounds the largest singular value far more tightly than the norm of X does.
         bound = jnp.linalg.norm(square, axis=(1, 2), keepdims=True) ** 0.25 + 1e-6
         scale = jnp.where(is_first, 1 / bound, 1)
         polynomial = b * scale**3 * gram + c * scale**5 * square
-        return a * scale * x + kernels.matmul(polynomial, x.mT), None
+        factors = (x, polynomial) if is_tall else (polynomial, x)
+        return a * scale * x + kernels.matmul(*factors, "mk,kn"), None
 
-    steps = THREE_STEPS if x.shape[1] <= LARGEST_FOR_THREE else FOUR_STEPS
+    steps = THREE_STEPS if min(x.shape[1:]) <= LARGEST_FOR_THREE else FOUR_STEPS
     x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-12
     return jax.lax.scan(iterate, x, jnp.array([(*step, not n) for n, step in enumerate(steps)]))[0]
 

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -7,9 +8,10 @@ import optax
 import pytest
 
 from quillax import sharding
-from quillax.batch import UNSCORED
+from quillax.batch import UNSCORED, Batch, Tokens
 from quillax.model.kernels import Kernels, Mask, Places, attention, cross_entropy, matmul
-from tests.helpers import assert_trees_close
+from quillax.model.kernels.hardware import Device
+from tests.helpers import assert_trees_close, random_params, toy_model
 
 
 def normal(*shapes):
@@ -27,10 +29,13 @@ def forward_and_backward(function, *arguments):
 
 @pytest.mark.parametrize("kernel", [matmul.bfloat16, matmul.bfloat16_on_cpu])
 @pytest.mark.parametrize("shapes", [[(1, 40), (9, 40)], [(2, 3, 17, 8), (2, 3, 5, 8)]])
-def test_bfloat16_products(kernel, shapes):
+@pytest.mark.parametrize("form", ["mk,nk", "mk,kn", "km,kn"])
+def test_bfloat16_products(kernel, shapes, form):
+    def product(a, b):
+        return kernel(a.mT if form[0] == "k" else a, b.mT if form[3] == "k" else b, form).mT
+
     actual, expected = (
-        forward_and_backward(lambda a, b, f=f: f(a, b).mT, *normal(*shapes))
-        for f in (kernel, matmul.float32)
+        forward_and_backward(f, *normal(*shapes)) for f in (product, lambda a, b: b @ a.mT)
     )
     assert_trees_close(actual, expected, 0.02)
 
@@ -44,11 +49,17 @@ def test_float32_products_on_the_cpu(rows):
     assert_trees_close(actual, expected, 1e-6)
 
 
-def test_cpu_products_are_bfloat16_in_both_directions():
-    gradient = jax.grad(lambda a, b: (matmul.bfloat16_on_cpu(a, b) ** 2).sum(), (0, 1))
-    program = jax.jit(gradient).lower(*normal((4, 8), (6, 8))).as_text()
-    products = [line.rpartition(" : ")[2] for line in program.splitlines() if "dot_general" in line]
-    assert [(types.count("bf16"), types.endswith("f32>")) for types in products] == [(2, True)] * 3
+def test_the_compiler_leaves_a_models_products_in_bfloat16_on_a_cpu():
+    model, ids = toy_model(Kernels("bfloat16"), layers=1, width=128), np.zeros((4, 32), np.int32)
+    gradient = model.kernels.jit(jax.grad(lambda p: model.loss(p, Batch(Tokens(ids), ids))[0]))
+    lowered = gradient.lower(random_params(model))
+    products = [x.rpartition(" : ")[2] for x in lowered.as_text().split("\n") if "dot_general" in x]
+    assert {(types.count("bf16"), types.endswith("f32>")) for types in products} == {(2, True)}
+    if Device.at_hand().has_bfloat16:
+        program = lowered.compile().as_text()
+        types = dict(re.findall(r"%(\S+) = (\w+)\[", program))
+        operands = re.findall(r"= \w+\[\d+,\d+\]\S* dot\(%([^\s,]+)", program)
+        assert [types[name] for name in operands] == ["bf16"] * 3 * 8
 
 
 def mask_of(*lengths, **options):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from quillax.batch import PADDING, Tokens
-from quillax.model.kernels.matmul import Matmul, untransposed
+from quillax.model.kernels.matmul import Matmul, by_cache
 
 Queries = Float[Array, "batch heads queries size"]
 Keys = Float[Array, "batch kv_heads keys size"]
@@ -92,7 +92,7 @@ def reference(
 ) -> Queries:
     """Each query's mean of the values, weighted by its `shares`."""
     weights = shares(q, k, mask, bias, matmul)
-    return (untransposed(weights, v) if cached else matmul(weights, v.mT)).reshape(q.shape)
+    return (by_cache(weights, v) if cached else matmul(weights, v, "mk,kn")).reshape(q.shape)
 
 
 def block_size(length: int) -> int:

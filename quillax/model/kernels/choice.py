@@ -15,6 +15,7 @@ from quillax.config import Config, InferencePrecision, ModelConfig
 from quillax.model.kernels import attention, cross_entropy, flash, float8, hardware, int8, matmul
 from quillax.model.kernels.attention import Bias, Keys, Mask, Places, Queries
 from quillax.model.kernels.hardware import Device
+from quillax.model.kernels.matmul import Form
 from quillax.sharding import AnyMesh
 
 _FLASH = {
@@ -93,22 +94,30 @@ class Kernels:
         return jax.jit(function, compiler_options=tuning, **options)
 
     @property
-    def cache_type(self) -> str:
+    def storage_type(self) -> str:
+        """Of what is kept for later: the cache, and products for the backward pass."""
         return "float32" if self.precision == "float32" else "bfloat16"
 
     def prepared(self, matrix: Array) -> Array | int8.Quantized:
         """A weight that will not change again, as `matmul` takes it best."""
         return int8.quantized(matrix) if self.precision == "int8" else matrix.astype(self.precision)
 
-    def matmul(self, a: Array, b: Array | int8.Quantized, *, float32_result: bool = False) -> Array:
-        """`a @ b.T` over the last two axes."""
+    def matmul(
+        self,
+        a: Array,
+        b: Array | int8.Quantized,
+        form: Form = "mk,nk",
+        *,
+        float32_result: bool = False,
+    ) -> Array:
+        """By default `a @ b.T`, over the last two axes."""
         if isinstance(b, int8.Quantized):
             return int8.product(a, b)
         if self.precision == "float32" or self._widens(a):
-            return (matmul.float32_on_cpu if self.platform == "cpu" else matmul.float32)(a, b)
+            return (matmul.float32_on_cpu if self.platform == "cpu" else matmul.float32)(a, b, form)
         if self.platform == "cpu":
-            return matmul.bfloat16_on_cpu(a, b)
-        return matmul.bfloat16(a, b, jnp.float32 if float32_result else jnp.bfloat16)
+            return matmul.bfloat16_on_cpu(a, b, form)
+        return matmul.bfloat16(a, b, form, jnp.float32 if float32_result else jnp.bfloat16)
 
     def linear(
         self,

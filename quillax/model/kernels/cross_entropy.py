@@ -50,8 +50,8 @@ def _forward(hidden: Hidden, head: Head, targets: Targets, recipe: Recipe) -> tu
     # Both gradients are taken while a chunk's logits are at hand, so none is computed twice.
     def add(sums: tuple[Array, Array], chunk: tuple[Hidden, Targets]) -> tuple[Any, Array]:
         loss, slope = _loss_and_slope(chunk[0], head, chunk[1], recipe)
-        sums = sums[0] + loss, sums[1] + recipe.matmul(slope.T, chunk[0].T)
-        return sums, recipe.matmul(slope, head.T)
+        sums = sums[0] + loss, sums[1] + recipe.matmul(slope, chunk[0], "km,kn")
+        return sums, recipe.matmul(slope, head, "mk,kn")
 
     zeros = jnp.zeros(()), jnp.zeros(head.shape)
     (loss, d_head), d_hidden = _over_chunks(add, zeros, hidden, head, targets, recipe)

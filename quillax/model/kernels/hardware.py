@@ -5,8 +5,8 @@ import functools
 import glob
 import importlib.util
 import os
-import sys
 from dataclasses import dataclass
+from platform import libc_ver
 from typing import Any
 
 import jax
@@ -53,7 +53,7 @@ class Device:
         if self.platform != "cpu":
             return 2**17
         # Small ones stay in the cache, but each also passes over all of a wide model's gradients.
-        return 2048 if width > 512 else min(4096, 2**19 // width)
+        return 2048 if width > 512 else min(4096, 2**18 // width)
 
     @property
     def most_rows(self) -> int:
@@ -120,13 +120,23 @@ def set_up() -> None:
         jax.config.update("jax_compilation_cache_max_size", COMPILE_CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
     on_cpu = jax.config.values["jax_platforms"] == "cpu" or not has_accelerator_plugin()
-    if on_cpu and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    if on_cpu and (libc := _glibc()):
         # XLA allocates a step's workspace on every call. glibc would map it afresh each time,
         # and the page faults cost a third of the step. Only the main thread's heap can keep so
         # large a block, so programs run on the calling thread.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def release_free_memory() -> None:
+    """The heap keeps all that compiling took, until it is asked for it back."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if libc_ver()[0] == "glibc" else None
 
 
 def refuse_idle_gpu() -> None:
