@@ -3,14 +3,21 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 STANDARD_LIBRARY = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
 
-.PHONY: demo test test-buckets parity lint bench
+.PHONY: demo test test-slow test-usage test-buckets parity lint bench
 
 demo: $(VENV)/has-base
 	$(BIN)/quillax train runs/demo --preset small --data "$(STANDARD_LIBRARY)/*.py"
 	$(BIN)/quillax generate runs/demo --prompt 'def ' --temperature 0.7
 
 test: $(VENV)/has-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(TESTS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m 'not slow' $(TESTS)
+
+test-slow: $(VENV)/has-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow $(TESTS)
+
+# The examples, the manual and clean installs. It needs a package index, and Python 3.11.
+test-usage: $(VENV)/has-dev
+	QUILLAX_TEST_DEVICES=1 $(BIN)/pytest -q -n 2 --dist loadfile tests/usage
 
 # Needs SeaweedFS's `weed` on PATH.
 test-buckets: $(VENV)/has-dev $(VENV)/has-s3
@@ -20,7 +27,7 @@ test-buckets: $(VENV)/has-dev $(VENV)/has-s3
 parity: $(VENV)/has-dev $(VENV)/has-parity $(VENV)/transformers-4
 	TRANSFORMERS_4=$(abspath $(VENV)/transformers-4) $(BIN)/pytest -q -n 2 --dist loadfile tests/parity
 
-# TEXT is any UTF-8 file of a megabyte or so. This takes about half an hour on two cores.
+# TEXT is any UTF-8 file of a megabyte or so.
 bench: $(VENV)/has-dev $(VENV)/has-parity
 	$(BIN)/python benchmarks/race.py "$(or $(TEXT),$(STANDARD_LIBRARY)/pydoc_data/topics.py)"
 	$(BIN)/python benchmarks/throughput.py --shape 6x384

@@ -25,7 +25,8 @@ from quillax.generate.programs import Programs
 from quillax.model import Kernels, Params, Transformer, flops_per_token, parameter_count
 from quillax.model.inference import for_inference, inference_kernels
 from quillax.model.kernels import set_up
-from quillax.model.kernels.hardware import Device, refuse_idle_gpu, release_free_memory
+from quillax.model.kernels.hardware import Device
+from quillax.model.kernels.runtime import refuse_idle_gpu, release_free_memory
 from quillax.model.weights import Weight, map_weights
 from quillax.train.loop import step_program
 from quillax.train.plan import Plan

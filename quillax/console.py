@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Protocol
 
+from quillax.errors import without_secrets
+
 SECONDS_BETWEEN_LINES = 2.0
 
 
@@ -14,7 +16,7 @@ class _Stderr(logging.Handler):
     # Looks the stream up on each use, because a progress bar swaps it.
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):  # A closed pipe must not end a run.
-            print(record.getMessage(), file=sys.stderr, flush=True)
+            print(without_secrets(record.getMessage()), file=sys.stderr, flush=True)
 
 
 log = logging.getLogger("quillax")
@@ -62,7 +64,7 @@ class _Lines:
         self.printed = time.monotonic()
 
     def __call__(self, done: int, detail: str = "") -> None:
-        now = time.monotonic()
+        now, done = time.monotonic(), min(done, self.total)  # A total may be an estimate.
         started, done_at_start = self.first = self.first or (now, done)
         # Lines thin out as the work goes on, so a week's log stays readable.
         pause = min(60, max(SECONDS_BETWEEN_LINES, (now - started) / 20))

@@ -1,6 +1,7 @@
 """Failures that users can act on. The command line prints them without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -8,6 +9,9 @@ class QuillaxError(Exception):
     """An expected failure, whose message names the cause."""
 
     exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
 
 
 class InputError(QuillaxError, ValueError):
@@ -28,6 +32,12 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number, self.exit_status = signal_number, 128 + signal_number
+
+
+def without_secrets(text: str) -> str:
+    """The text, less any password or signature in its addresses."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"(https?://[^\s?]*)\?\S*[^\s:,.']", r"\1", text)
 
 
 def missing_extra(what: str, extra: str) -> InputError:

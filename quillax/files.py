@@ -1,24 +1,20 @@
-"""Paths, local or in a bucket, and the small versioned records stored at them."""
+"""Paths, local or in a bucket, and what can go wrong at them."""
 
 import contextlib
 import errno
 import os
 import re
-import tempfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 from urllib.parse import urlsplit
 
-import msgspec
 import platformdirs
 from upath import UPath
 
 from quillax.errors import InputError, QuillaxError, missing_extra, suggest
 
 PathLike = str | os.PathLike[str] | UPath
-Record = TypeVar("Record")
 
 RUN_MARKER = "quillax-run.json"
 SWEEP_MARKER = "quillax-sweep.json"
@@ -34,11 +30,13 @@ def as_path(location: PathLike) -> UPath:
         raise InputError(
             "A path is empty. If it comes from a shell variable, check that it is set."
         )
-    scheme, is_url, _ = text.partition("://")
+    scheme, is_url, rest = text.partition("://")
     if not is_url:
         return UPath(Path(text).expanduser().absolute())
     if scheme not in _EXTRA_FOR_SCHEME:
         raise InputError(f"Cannot read {scheme}:// addresses. {suggest(scheme, _EXTRA_FOR_SCHEME)}")
+    if _EXTRA_FOR_SCHEME[scheme] and re.match(r"[^/:]*:.*@", rest):
+        raise InputError(f"An address with {scheme}:// takes no key. Set it in the environment.")
     try:
         # Other jobs write to buckets too, so no listing is remembered.
         options = _web_options() if scheme.startswith("http") else {"use_listings_cache": False}
@@ -134,46 +132,3 @@ def claim_folder(folder: UPath, marker: str, purpose: str) -> None:
             f"{folder} holds something else ({min(foreign)}). "
             f"Name a new or empty folder for {purpose}."
         )
-
-
-@contextlib.contextmanager
-def atomic_writer(path: UPath) -> Iterator[IO[bytes]]:
-    """Open a file that appears whole or not at all."""
-    folder = Path(path.parent.path if is_local(path) else tempfile.gettempdir())
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".{uuid.uuid4().hex}.partial"
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if is_local(path):
-            partial.replace(path.path)
-        else:
-            path.fs.put_file(str(partial), path.path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_record(path: UPath, record: Any) -> None:
-    with atomic_writer(path) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")
-
-
-class _Header(msgspec.Struct):
-    format_version: int = 0
-
-
-def read_record(path: UPath, kind: type[Record]) -> Record:
-    """Read JSON as `kind`, refusing a later `format_version` than `kind` has."""
-    with reading(path):
-        content = path.read_bytes()
-    try:
-        found = msgspec.json.decode(content, type=_Header).format_version
-        if found > getattr(kind, "VERSION", found):
-            raise InputError(
-                f"{path} has format version {found}, from a newer Quillax. Upgrade to open it."
-            )
-        return msgspec.json.decode(content, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged, or was not written by Quillax: {error}") from None

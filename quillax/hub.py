@@ -66,7 +66,12 @@ class ModelFiles:
         with reading(self._folder):
             if self._repository and name.endswith(".safetensors") and not path.is_file():
                 self._download(self._repository, self._folder.name, [name])
-            return path if path.is_file() else None
+            if not path.is_file():
+                return None
+            # Any text passes for a template, and would be copied into runs and exports.
+            if name == TEMPLATE_FILE and not self._owns(path):
+                raise InputError(f"{path} is a link that leaves its folder. Copy the file there.")
+            return path
 
     def require(self, name: str, remedy: str = "") -> Path:
         if path := self.find(name):
@@ -96,6 +101,12 @@ class ModelFiles:
             if str(error).startswith(self.name):
                 raise
             raise InputError(f"{self.name}: cannot use {name}. {error}") from None
+
+    def _owns(self, path: Path) -> bool:
+        """Whether any link leads to this folder, to a file of the same name or to a hub cache."""
+        real = path.resolve()
+        is_cached = real.parent.name == "blobs" and real.parent.parent.name.startswith("models--")
+        return is_cached or real.name == path.name or real.is_relative_to(self._folder.resolve())
 
     def _download(self, repository: str, revision: str | None, names: list[str]) -> Path:
         """The folder of the commit. Without a network, it is the one in the cache."""

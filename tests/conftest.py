@@ -6,7 +6,10 @@ from hypothesis import settings
 
 # Before JAX is imported. Child processes get one device unless a test asks for more.
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
+os.environ.setdefault("QUILLAX_TEST_DEVICES", "8")
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=" + os.environ["QUILLAX_TEST_DEVICES"]
+)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

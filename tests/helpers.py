@@ -139,10 +139,14 @@ def assert_same_run(actual, expected):
     assert_trees_close(saved_state(actual), saved_state(expected), 0)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 def start_hosts(count, *arguments, **options):
     """One job of several processes, on loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     job = f"--coordinator={address}", f"--num-processes={count}", "--peer-timeout=20"
     return [start(*arguments, *job, f"--process-id={n}", **options) for n in range(count)]
 

@@ -40,15 +40,20 @@ def numpy_hidden(model, params, ids, source=None, seen=None):
         y = linear(x, weights, name)[:, number * size : (number + 1) * size]
         return norm(y, weights, name + "_norm") if name != "value" and config.qk_norm else y
 
-    def attention(x, weights, memory=None, causal=False, window=None):
+    def attention(x, weights, memory=None, causal=False, window=None, ids=None):
         scheme, heads = config.positions if memory is None else "none", []
-        memory = x if memory is None else memory
+        valued = memory = x if memory is None else memory
+        if config.value_embeddings and ids is not None:
+            valued = x + params["value_embedding"][ids] * weights["value_gain"]
         for number in range(config.heads):
             shared = number * (config.kv_heads or config.heads) // config.heads
             q = head(x, weights, "query", number)
-            k, v = head(memory, weights, "key", shared), head(memory, weights, "value", shared)
+            k, v = head(memory, weights, "key", shared), head(valued, weights, "value", shared)
             if scheme == "rope":
                 q, k = rope(q, config.rope_base), rope(k, config.rope_base)
+            if config.key_shift and ids is not None:
+                for slow in slice(size // 4, size // 2), slice(size // 2 + size // 4, size):
+                    k[:, slow] = np.vstack([0 * k[:1, slow], k[:-1, slow]])
             shares = np.zeros((len(q), len(k)))
             for t in range(len(q)):
                 back, keys, most = t - np.arange(len(k)), k, config.relative_distance
@@ -82,6 +87,10 @@ def numpy_hidden(model, params, ids, source=None, seen=None):
         x, is_unit = params["embedding"][ids], config.embedding_norm and not config.tie_embeddings
         if is_unit:
             x = x / np.sqrt((x**2).mean(-1) + config.norm_epsilon)[:, None]
+        if config.bigrams:
+            pairs = zip(map(int, ids), [-1, *map(int, ids)], strict=False)
+            rows = [murmur(murmur(own) + before + 1) % config.bigrams for own, before in pairs]
+            x = x + 0.3 * params["bigram_embedding"][rows]
         if config.positions == "learned":
             x = x + weights["positions"]["embedding"][: len(ids)]
         if config.positions == "sinusoidal":
@@ -92,7 +101,7 @@ def numpy_hidden(model, params, ids, source=None, seen=None):
                 config.global_every and layer % config.global_every == config.global_every - 1
             )
             window = None if is_global else config.window
-            x = residual(x, block, "attention", attention, None, causal, window)
+            x = residual(x, block, "attention", attention, None, causal, window, ids)
             if memory is not None:
                 x = residual(x, block, "cross", attention, memory)
             x = residual(x, block, "mlp", mlp)
@@ -100,6 +109,13 @@ def numpy_hidden(model, params, ids, source=None, seen=None):
 
     memory = None if source is None else stack(source, params["encoder"], False)
     return stack(ids, params, config.architecture != "encoder", memory)
+
+
+def murmur(x):
+    x %= 2**32
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        x = (x ^ x >> shift) * factor % 2**32
+    return x
 
 
 def sinusoids(length, width):

@@ -24,6 +24,7 @@ from tests.train.test_meshes import planned
 SETTINGS = {"train": {"steps": 2000, "save_every": 10}, "optimizer": {"learning_rate": 1e-3}}
 
 
+@pytest.mark.slow
 def test_two_hosts_match_one_through_a_kill_a_signal_and_a_change_of_size(tmp_path, text_file):
     run = tmp_path / "run"
     command = "train", run, *toy_flags(text_file, **SETTINGS), "--mesh.fsdp=2", "--json"
@@ -49,6 +50,7 @@ def test_two_hosts_match_one_through_a_kill_a_signal_and_a_change_of_size(tmp_pa
     np.testing.assert_allclose(losses(run), losses(tmp_path / "one"), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_two_hosts_finish_together_and_one_reports(tmp_path, text_file):
     (tmp_path / "held.txt").write_text("x" * 10)
     data = {"validation": tmp_path / "held.txt"}

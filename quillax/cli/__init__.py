@@ -31,7 +31,8 @@ from quillax.cli import (
 )
 from quillax.cli.flags import Parser
 from quillax.cli.signals import raise_on_signals
-from quillax.errors import QuillaxError, Stopped
+from quillax.console import log
+from quillax.errors import QuillaxError, Stopped, is_out_of_memory
 
 VERBS = {
     "train": train,
@@ -70,12 +71,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         flags.action(flags)
         sys.stdout.flush()
     except QuillaxError as error:
-        print(f"quillax: {error}", file=sys.stderr)
+        log.error(f"quillax: {error}")
         return error.exit_status
     except KeyboardInterrupt as stop:
         return stop.exit_status if isinstance(stop, Stopped) else 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
+    except Exception as error:
+        if not (isinstance(error, OSError) or is_out_of_memory(error)):
+            raise
+        log.error(f"quillax: {str(error) or 'Out of memory.'}")
+        return 1
     return 0
 
 

@@ -3,7 +3,7 @@
 import argparse
 
 import quillax
-from quillax.cli.flags import Flags, add_action, add_settings, given
+from quillax.cli.flags import Flags, add_action, add_settings, count, given
 from quillax.cli.output import print_result
 from quillax.config import DataConfig
 
@@ -11,10 +11,10 @@ from quillax.config import DataConfig
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="The folder to make, or to finish.")
     parser.add_argument(
-        "--shard-index", metavar="I", type=int, default=0, help="This job's number, from 0."
+        "--shard-index", metavar="I", type=count, default=0, help="This job's number, from 0."
     )
     parser.add_argument(
-        "--num-shards", metavar="N", type=int, default=1, help="How many jobs share the work."
+        "--num-shards", metavar="N", type=count, default=1, help="How many jobs share the work."
     )
     add_action(parser, _prepare)
     add_settings(parser, DataConfig, {"paths", "tokenizer", "text_key", "encoding", "validation"})

@@ -1,30 +1,25 @@
 """From files of conversations or of pairs to packed rows, for training and for scoring."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 
 from quillax.config import Config, DataConfig, ModelConfig
-from quillax.console import log
 from quillax.data import holdout
+from quillax.data.chat_rows import SHORTEST_ROW, ChatReader, Record
 from quillax.data.chat_template import with_template
-from quillax.data.conversations import examples, holds_chats, read_conversations
+from quillax.data.conversations import holds_chats
 from quillax.data.corpus import Corpus, Source, open_corpus, open_tokens, source_name
-from quillax.data.packing import PackedRows, flagged, round_length
+from quillax.data.packing import PackedRows, round_length
 from quillax.data.pairs import PairReader
 from quillax.data.preparation import text_files
-from quillax.data.sources import SourceFile, apart_from
+from quillax.data.sources import apart_from
 from quillax.data.stream import Stream
 from quillax.data.tokenizer import Tokenizer
 from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError
 
-SHORTEST_ROW, LONGEST_DEFAULT_ROW = 128, 4096
-
-Record = list[np.ndarray]
-"""A conversation's `flagged` examples, or a pair's two sides."""
+LONGEST_DEFAULT_ROW = 4096
 
 
 def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
@@ -95,47 +90,6 @@ def _reader(
     if model.has_source:
         return PairReader(tokenizer, data, limit)
     return ChatReader(with_template(tokenizer, **template), data, limit)
-
-
-class ChatReader:
-    """Tokenizes conversations, and cuts them to `limit` inputs."""
-
-    def __init__(self, tokenizer: Tokenizer, config: DataConfig, limit: int) -> None:
-        self.tokenizer, self.config, self.limit, self._longest = tokenizer, config, limit, 0
-
-    @property
-    def row_length(self) -> int:
-        """A round length that holds everything read so far."""
-        return round_length(self._longest - 1, self.limit, SHORTEST_ROW)
-
-    def read(self, name: str, files: Sequence[SourceFile]) -> list[Record]:
-        chats, counts = [], Counter[str]()
-        for place, messages in (c for file in files for c in read_conversations(file, self.config)):
-            try:
-                whole = list(examples(self.tokenizer, messages, self.limit + 1))
-            except InputError as error:
-                raise InputError(f"{place}: {error}") from None
-            cut = [(ids[: self.limit + 1], scored[: self.limit + 1]) for ids, scored in whole]
-            if chat := [flagged(ids, scored) for ids, scored in cut if any(scored)]:
-                chats.append(chat)
-                counts["targets"] += sum(sum(scored) for _, scored in cut)
-                counts["cut"] += cut != whole
-                self._longest = max(self._longest, *map(len, chat))
-            counts["silent" if not whole else "long"] += not chat
-            for ids, _ in whole:
-                if ids[-1] not in self.tokenizer.stop_ids:  # What ends a turn ends a reply.
-                    self.tokenizer = self.tokenizer.also_stopping_at(ids[-1])
-        losses = (
-            f"{counts['cut']:,} cut to {self.limit:,} tokens, {counts['long']:,} dropped as too "
-            f"long to reach a reply, {counts['silent']:,} dropped with no assistant turn"
-        )
-        if not chats:
-            raise InputError(f"{name} has no assistant token to learn from: {losses}.")
-        log.info(f"{name}: {len(chats):,} chats, {counts['targets']:,} scored tokens; {losses}")
-        return chats
-
-    def pack(self, chats: Sequence[Record], length: int) -> PackedRows:
-        return PackedRows([example for chat in chats for example in chat], length)
 
 
 def _packed(reader: ChatReader | PairReader, records: list[Record], length: int) -> PackedRows:

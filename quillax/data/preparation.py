@@ -21,17 +21,8 @@ from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer
 from quillax.data.units import Unit, tokenize_units
 from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError
-from quillax.files import (
-    DATA_MARKER,
-    PathLike,
-    as_path,
-    cache_folder,
-    claim_folder,
-    read_record,
-    shown,
-    write_record,
-    writing,
-)
+from quillax.files import DATA_MARKER, PathLike, as_path, cache_folder, claim_folder, shown, writing
+from quillax.records import mark_folder, read_record, write_record
 
 UNIT_BYTES = 2**25
 UNIT_FILES = 5000
@@ -112,7 +103,7 @@ class _Job:
         if (self.folder / MANIFEST_FILE).exists():
             return self._as_finished(manifest)
         with writing(self.folder):
-            write_record(self.folder / DATA_MARKER, {"format_version": Manifest.VERSION})
+            mark_folder(self.folder / DATA_MARKER)
             units = list(self._units())
             if self.held_out and shard_index == 0:  # Before unit 0, so also before the manifest.
                 config = dataclasses.replace(self.config, validation=None)

@@ -5,7 +5,7 @@ import hashlib
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import IO, ClassVar
+from typing import IO, Annotated, ClassVar
 
 import msgspec
 import numpy as np
@@ -15,7 +15,8 @@ from quillax.data.stream import ArrayFile
 from quillax.data.tokenizer import Tokenizer
 from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError
-from quillax.files import atomic_writer, read_record, reading, write_record
+from quillax.files import reading
+from quillax.records import atomic_writer, read_record, write_record
 
 MANIFEST_FILE = "manifest.json"
 PARTS_FOLDER = "parts"
@@ -50,7 +51,7 @@ class Manifest(msgspec.Struct):
     tokenizer_fingerprint: str
     token_type: str
     validation: float | str | None
-    parts: list[Part]
+    parts: Annotated[list[Part], msgspec.Meta(min_length=1)]
 
 
 def token_type(vocab_size: int) -> str:

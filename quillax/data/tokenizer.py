@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 import tiktoken
 
-from quillax.files import PathLike, as_path, write_record
+from quillax.files import PathLike, as_path
+from quillax.records import write_record
 
 FORMAT_VERSION = 1
 VOCABULARY_FILE = "vocabulary.json"

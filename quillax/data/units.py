@@ -18,7 +18,7 @@ from quillax.data.documents import Advance, Piece, read_pieces
 from quillax.data.sources import SourceFile
 from quillax.data.store import PARTS_FOLDER, Part, PartWriter
 from quillax.data.tokenizer import Tokenizer
-from quillax.files import read_record
+from quillax.records import read_record
 
 # A part ends at the first document border past either limit. A kill loses at most one.
 PART_BYTES = 2**28

@@ -15,7 +15,8 @@ from quillax.data.tokenizer import (
     Usage,
 )
 from quillax.errors import InputError, suggest
-from quillax.files import PathLike, as_path, read_record
+from quillax.files import PathLike, as_path
+from quillax.records import read_record
 
 # Sizes are listed so that a run can be planned without a download.
 STOCK_SIZES = {

@@ -61,7 +61,8 @@ def window_sizes(model: ModelConfig, context: int | None, stride: int | None) ->
             f"context is {context:,}, but this model learnt a vector for each of its "
             f"{model.context:,} positions, and has none for later ones."
         )
-    if not 1 <= context <= (longest := max(model.context, LONGEST_EXTRAPOLATION)):
+    longest = max(model.context, LONGEST_EXTRAPOLATION)
+    if not 1 <= context <= longest:
         raise InputError(f"context is {context:,}, but must be from 1 to {longest:,}.")
     if stride != context:
         model.require("stride", "decoder")

@@ -8,7 +8,6 @@ from jaxtyping import Array
 
 from quillax import sharding
 from quillax.model import Cache, Transformer
-from quillax.model.cache import LayerCache
 from quillax.model.kernels.hardware import Device
 
 BLOCK = 128
@@ -22,27 +21,21 @@ class Caches:
     """Sequences move a block at a time, so no program depends on two sizes of cache."""
 
     def __init__(self, model: Transformer) -> None:
-        config, mesh = model.config, model.kernels.mesh
+        config, mesh = model.config, model.kernels.mesh or sharding.make_mesh(is_local=True)
         self._config, self._dtype = config, model.kernels.storage_type
         self.longest, self.rolls = config.context * (1 + config.has_source), config.rolls
         if config.window and self.rolls:
             self.longest = -(-(config.window + SLACK) // BLOCK) * BLOCK
         # Sources and their targets are mostly single sentences.
         self._block = min(BLOCK // (1 + config.has_source), self.longest)
-        pieces = sharding.shards(mesh, "heads") if mesh else 1
-        self.is_split = bool(mesh and mesh.size == pieces > 1)
-        self.whole: Any = (
-            sharding.named(mesh)
-            if mesh
-            else jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        )
-        heads: Any = sharding.named(mesh, None, "heads") if mesh and self.is_split else self.whole
-        whole: Any = self.whole
-        self.placement = Cache(
-            (LayerCache(heads, heads),) * config.layers, whole, whole if config.has_source else None
-        )
-
+        pieces = sharding.shards(mesh, "heads")
+        self.is_split = mesh.size == pieces > 1
+        whole: Any = sharding.named(mesh)
+        heads: Any = sharding.named(mesh, None, "heads") if self.is_split else whole
         one = jax.eval_shape(lambda: Cache.empty(config, 1, 1, self._dtype))
+        self.whole = whole
+        self.placement = jax.tree.map(lambda x: heads if x.ndim == 4 else whole, one)
+
         token_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one))
         device = Device.at_hand()
         memory, self.most_rows = device.memory * (pieces if self.is_split else 1), device.most_rows

@@ -14,7 +14,7 @@ from quillax.config import Config, DataConfig
 from quillax.data.imported_tokenizer import ImportedTokenizer
 from quillax.data.tokenizer import Tokenizer
 from quillax.files import PathLike
-from quillax.interop.families import imported_config
+from quillax.interop.config_json import imported_config
 from quillax.interop.tensors import Tensors
 from quillax.model import Kernels, Params, Transformer
 from quillax.model.weights import abstract_params, map_weights, merged

@@ -27,7 +27,6 @@ _SPLITTINGS = {
     0xE23E3236: "gpt-4o",
 }
 _TENSOR_TYPES = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0"}
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
 
 
 def architecture(config: ModelConfig) -> str:
@@ -119,11 +118,17 @@ def _add_settings(writer: Any, config: ModelConfig) -> None:
 
 
 def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
+    from gguf import TokenType
+
     parts = definition(tokenizer)
-    entries = {number: (text, _NORMAL) for text, number in parts["model"]["vocab"].items()}
+    entries = {number: (text, TokenType.NORMAL) for text, number in parts["model"]["vocab"].items()}
     for token in parts["added_tokens"]:
-        entries[token["id"]] = token["content"], _CONTROL if token["special"] else _USER_DEFINED
-    rows = [entries.get(number, (f"<|unused_{number}|>", _UNUSED)) for number in range(vocab_size)]
+        kind = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+        entries[token["id"]] = token["content"], kind
+    rows = [
+        entries.get(number, (f"<|unused_{number}|>", TokenType.UNUSED))
+        for number in range(vocab_size)
+    ]
     merges = [
         each if isinstance(each, str) else " ".join(each) for each in parts["model"]["merges"]
     ]

@@ -10,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from quillax.config import Precision
-from quillax.files import as_path, write_record
+from quillax.files import as_path
 from quillax.hub import (
     CONFIG_FILE,
     GENERATION_FILE,
@@ -19,10 +19,12 @@ from quillax.hub import (
     TOKENIZER_FILE,
     WEIGHTS_FILE,
 )
+from quillax.interop.config_json import exported_config
 from quillax.interop.exported_tokenizer import definition, token_names
 from quillax.interop.exported_weights import exported_weights
-from quillax.interop.families import exported_config, family_of
+from quillax.interop.families import family_of
 from quillax.interop.stored import StoredModel
+from quillax.records import write_record
 
 SHARD_BYTES = 2**31
 

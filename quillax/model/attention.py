@@ -6,18 +6,29 @@ from quillax.model.cache import LayerCache
 from quillax.model.kernels import Mask
 from quillax.model.layers import Part, Stream
 from quillax.model.positions import SCHEMES, Heads, Rotate
+from quillax.model.shift import shifted_keys
 from quillax.model.source import Source
 
 
 class Attention(Part):
     @nn.compact
     def __call__(
-        self, x: Stream, mask: Mask, rotate: Rotate, cache: LayerCache | None
+        self,
+        x: Stream,
+        mask: Mask,
+        rotate: Rotate,
+        cache: LayerCache | None,
+        values: Stream | None = None,
     ) -> tuple[Stream, LayerCache | None]:
-        q, k, v = (_heads(self, name, x) for name in ("query", "key", "value"))
-        q, k = rotate(q), rotate(k)
+        """`values` are the tokens' value embeddings, if the model has them."""
+        q, k = (rotate(_heads(self, name, x)) for name in ("query", "key"))
+        if values is not None:
+            x += values * self.weight("value_gain", {"channels": self.config.width}, mean=1.0)
+        v = _heads(self, "value", x)
         if cache is not None:
             k, v = cache = cache.written(k, v, mask.queries.positions)
+        if self.config.key_shift:
+            k = shifted_keys(k, mask.keys)
         bias = SCHEMES[self.config.positions](self.config, name="positions").bias(q)
         y = self.kernels.attention(q, k, v, mask, bias, cached=cache is not None)
         return _joined(self, y), cache

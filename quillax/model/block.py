@@ -36,6 +36,7 @@ class Block(Part):
         cache: LayerCache | None = None,
         dropout_keys: Array | None = None,
         source: Source | None = None,
+        values: Stream | None = None,
     ) -> tuple[Stream, LayerCache | None]:
         parts = self.config, self.kernels
 
@@ -43,7 +44,7 @@ class Block(Part):
             return self.norm(f"{branch}_norm", x) if self.config.norm_place == place else x
 
         attention = Attention(*parts, name="attention")
-        y, cache = attention(norm("pre", "attention", x), mask, rotate, cache)
+        y, cache = attention(norm("pre", "attention", x), mask, rotate, cache, values)
         x = norm("post", "attention", x + self.dropout(y, dropout_keys, site=0))
 
         if source is not None:

@@ -32,6 +32,7 @@ class Cache(NamedTuple):
     layers: tuple[LayerCache, ...]
     positions: Int[Array, "batch slots"]
     segments: Int[Array, "batch slots"] | None = None
+    ids: Int[Array, "batch slots"] | None = None
 
     @classmethod
     def empty(cls, config: ModelConfig, batch: int, slots: int, dtype: str = "float32") -> "Cache":
@@ -40,8 +41,11 @@ class Cache(NamedTuple):
             LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
             for _ in range(config.layers)
         )
-        segments = jnp.zeros((batch, slots), jnp.int32) if config.has_source else None
-        return cls(layers, jnp.full((batch, slots), PADDING, jnp.int32), segments)
+        segments, ids = (
+            jnp.zeros((batch, slots), jnp.int32) if is_needed else None
+            for is_needed in (config.has_source, config.bigrams)
+        )
+        return cls(layers, jnp.full((batch, slots), PADDING, jnp.int32), segments, ids)
 
     @property
     def slot_axes(self) -> Any:
@@ -55,11 +59,11 @@ class Cache(NamedTuple):
 
 def with_places(slots: Places, new: Places) -> Places:
     """What each slot holds once the `new` tokens are written."""
+    return jax.tree.map(lambda old, values: with_values(old, values, new.positions), slots, new)
 
-    def written(old: Array, values: Array) -> Array:
-        return _write(old[:, None], values[:, None], new.positions)[:, 0]
 
-    return jax.tree.map(written, slots, new)
+def with_values(slots: Array, values: Array, positions: Array) -> Int[Array, "batch slots"]:
+    return _write(slots[:, None], values[:, None], positions)[:, 0]
 
 
 def _write(slots: Array, new: Array, positions: Array) -> Array:

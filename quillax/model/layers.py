@@ -78,12 +78,12 @@ class Part(nn.Module):
         # A hash of each place is several times cheaper than JAX's generator, and fuses.
         seeds = jax.random.key_data(jax.vmap(jax.random.fold_in, (0, None))(keys, site))
         places = jnp.arange(x[0].size, dtype=jnp.uint32).reshape(x.shape[1:])
-        noise = _hashed(_hashed(places + seeds[:, :1, None]) ^ seeds[:, 1:2, None])
+        noise = hashed(hashed(places + seeds[:, :1, None]) ^ seeds[:, 1:2, None])
         rate = self.config.dropout
         return jnp.where(noise >= jnp.uint32(int(rate * 2**32)), x / (1 - rate), 0)
 
 
-def _hashed(x: Array) -> Array:
+def hashed(x: Array) -> Array:
     """MurmurHash3's last step, in which each bit of the input affects every bit of the output."""
     x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)

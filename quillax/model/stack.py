@@ -15,7 +15,6 @@ from quillax.model.cache import Cache
 from quillax.model.kernels import Mask
 from quillax.model.layers import PRODUCT, Part, Stream
 from quillax.model.positions import SCHEMES, Rotate
-from quillax.model.source import Source
 
 MAX_UNROLLED_LAYERS = 12
 
@@ -36,12 +35,14 @@ class Stack(Part):
         mask: Mask,
         cache: Cache | None = None,
         dropout_keys: Array | None = None,
-        source: Source | None = None,
+        **inputs: Any,
     ) -> tuple[Stream, Cache | None]:
+        """Every block also gets those of `inputs` that are not None."""
+        extra = {name: value for name, value in inputs.items() if value is not None}
         scheme = SCHEMES[self.config.positions](self.config, name="positions")
         x = self.dropout(scheme.add(x, positions), dropout_keys, site=self.config.layers)
-        x, layers = self._blocks(x, mask, scheme.rotation(positions), cache, dropout_keys, source)
-        return self.norm("final_norm", x), cache and Cache(layers, *mask.keys[:2])
+        x, layers = self._blocks(x, mask, scheme.rotation(positions), cache, dropout_keys, extra)
+        return self.norm("final_norm", x), cache and Cache(layers, *mask.keys[:2], cache.ids)
 
     def _blocks(
         self,
@@ -50,12 +51,11 @@ class Stack(Part):
         rotate: Rotate,
         cache: Cache | None,
         dropout_keys: Array | None,
-        source: Source | None,
+        extra: dict[str, Any],
     ) -> tuple[Stream, Any]:
         config, depth = self.config, self.config.layers
         kind = plugins.imported(config.block) if config.block else Block
         block = kind(config, self.kernels, parent=None)
-        extra: dict[str, Any] = {} if source is None else {"source": source}
 
         def initial(key: Array) -> Any:
             one = jax.vmap(lambda key: block.init(key, x, mask, rotate, **extra)["params"])

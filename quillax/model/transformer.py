@@ -11,13 +11,16 @@ from quillax import sharding
 from quillax.batch import UNSCORED, Batch, Tokens
 from quillax.config import ModelConfig, Remat
 from quillax.errors import InputError
-from quillax.model.cache import Cache, with_places
+from quillax.model.cache import Cache, with_places, with_values
 from quillax.model.kernels import Kernels, Mask, Places
 from quillax.model.layers import Part, Stream, unit_rms
+from quillax.model.shift import bigram_hashes
 from quillax.model.source import paired
 from quillax.model.stack import Stack, folded
 
 Params = dict[str, Any]
+
+BIGRAM_GAIN = 0.3
 
 
 class Transformer(Part):
@@ -59,6 +62,8 @@ class Transformer(Part):
         table = self.weight("embedding", shape, std=1.0 if config.normalises_embeddings else 0.02)
         if not config.tie_embeddings:
             self.weight("head", shape)
+        if config.value_embeddings:
+            self.weight("value_embedding", shape, std=0.5)
 
         if config.has_source:
             states = tokens.source and self._encoded(table, tokens.source, dropout_keys)
@@ -69,17 +74,28 @@ class Transformer(Part):
 
         stack = Stack(config, self.kernels, self.remat)
         nn.share_scope(self, stack)
-        return stack(self._embedded(table, tokens), positions, mask, cache, dropout_keys, source)
+        x, values = self._embedded(table, tokens)
+        if config.bigrams:
+            if cache is not None and cache.ids is not None:
+                cache = cache._replace(ids=with_values(cache.ids, tokens.ids, positions))
+            pairs = self.weight(
+                "bigram_embedding", {"bigrams": config.bigrams, "width": config.width}
+            )
+            x += BIGRAM_GAIN * pairs[bigram_hashes(tokens, mask, cache) % config.bigrams]
+        return stack(x, positions, mask, cache, dropout_keys, source=source, values=values)
 
-    def _embedded(self, table: Array, tokens: Tokens) -> Stream:
+    def _embedded(self, table: Array, tokens: Tokens) -> tuple[Stream, Stream | None]:
+        """The tokens' embeddings, and their value embeddings if there are any."""
         x = self.kernels.lookup(table, tokens.ids).astype(jnp.float32)
-        return unit_rms(x, self.config.norm_epsilon) if self.config.normalises_embeddings else x
+        x = unit_rms(x, self.config.norm_epsilon) if self.config.normalises_embeddings else x
+        values = nn.unbox(self.get_variable("params", "value_embedding"))
+        return x, None if values is None else self.kernels.lookup(values, tokens.ids)
 
     def _encoded(self, table: Array, tokens: Tokens, dropout_keys: Array | None) -> Stream:
         config, mask = replace(self.config, architecture="encoder"), _mask(tokens, None, False)
-        x, keys = self._embedded(table, tokens), folded(dropout_keys, config.layers + 1)
+        (x, values), keys = self._embedded(table, tokens), folded(dropout_keys, config.layers + 1)
         encoder = Stack(config, self.kernels, self.remat, name="encoder")
-        return encoder(x, mask.queries.positions, mask, None, keys)[0]
+        return encoder(x, mask.queries.positions, mask, None, keys, values=values)[0]
 
     @nn.nowrap
     def logits(self, params: Params, hidden: Array) -> Float[Array, "... vocabulary"]:

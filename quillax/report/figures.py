@@ -51,7 +51,7 @@ def curves(runs: Sequence[Summary]) -> list[Figure]:
         "tokens_per_second": Figure("throughput", "Throughput", "tokens", "tokens a second"),
     }
     for run in runs:
-        rows = run.metrics()
+        rows = run.folder.metric_rows()
         for key, figure in figures.items():
             pairs = np.array([(row.get("tokens"), row.get(key)) for row in rows], float).reshape(
                 -1, 2

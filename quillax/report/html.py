@@ -6,7 +6,8 @@ from typing import Any
 from upath import UPath
 
 from quillax.errors import InputError
-from quillax.files import PathLike, as_path, atomic_writer, reading, writing
+from quillax.files import PathLike, as_path, reading, writing
+from quillax.records import atomic_writer
 
 _SIGNATURE = b'<meta name="generator" content="Quillax">'
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from upath import UPath
 
 from quillax.errors import InputError, suggest
-from quillax.files import PathLike, as_path, atomic_writer, writing
+from quillax.files import PathLike, as_path, writing
+from quillax.records import atomic_writer
 from quillax.report import figures
 from quillax.report.drawing import drawn
 from quillax.report.html import page_path, write_page

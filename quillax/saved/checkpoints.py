@@ -23,7 +23,8 @@ from etils import epath
 from quillax import cluster
 from quillax.console import log
 from quillax.errors import InputError, QuillaxError, is_out_of_memory
-from quillax.files import is_local, read_record, write_record
+from quillax.files import is_local
+from quillax.records import read_record, write_record
 from quillax.saved import staging
 from quillax.saved.run_folder import RunFolder
 

@@ -21,14 +21,16 @@ from quillax.files import (
     as_path,
     claim_folder,
     is_local,
-    read_record,
     reading,
     shown,
-    write_record,
     writing,
 )
+from quillax.records import read_record, write_record
+from quillax.settings import Count
 
 _RECORDED_PACKAGES = ("quillax", "jax", "flax", "optax", "orbax-checkpoint")
+
+_MetricRow = dict[str, int | float | dict[str, float | None] | None]
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -42,7 +44,7 @@ class Origin(msgspec.Struct, frozen=True):
 class History(msgspec.Struct, frozen=True):
     """What the settings alone do not say."""
 
-    steps: int
+    steps: Count
     data_fingerprint: str
     source_fingerprints: list[str]
     position: Position = Position()
@@ -144,6 +146,15 @@ class RunFolder:
             write_record(self.path / RUN_MARKER, record)
             run.tokenizer.save(self.path / VOCABULARY_FILE)
             self._diverged.unlink(missing_ok=True)
+
+    def metric_rows(self) -> list[dict[str, Any]]:
+        """Without any row that a kill cut short."""
+        rows = []
+        with reading(self.metrics):
+            for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    rows.append(msgspec.json.decode(line, type=_MetricRow))
+        return rows
 
     def result(self) -> TrainResult | None:
         """The result, if the run has finished."""

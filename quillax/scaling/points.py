@@ -82,7 +82,7 @@ def points_of(runs: Sequence[Summary]) -> Points:
     epochs = [
         max(row.get("epochs_by_source", {"": 0}).values())
         for run in scored
-        for row in run.metrics()[-1:]
+        for row in run.folder.metric_rows()[-1:]
     ]
     if repeated := sum(each > 1.05 for each in epochs):
         warnings.append(

@@ -1,12 +1,10 @@
 """What runs have come to, read without their weights. This module does not import JAX."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from upath import UPath
 
 from quillax.config import Config
@@ -45,14 +43,6 @@ class Summary:
         return flat | {
             "model.kv-heads": None if model.key_heads == model.heads else model.key_heads
         }
-
-    def metrics(self) -> list[dict[str, Any]]:
-        rows = []
-        with reading(path := self.folder.metrics):
-            for line in path.read_bytes().splitlines() if path.exists() else []:
-                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # Cut by a kill.
-                    rows.append(msgspec.json.decode(line, type=dict[str, Any]))
-        return rows
 
 
 def read_runs(locations: PathLike | Sequence[PathLike]) -> list[Summary]:

@@ -11,8 +11,9 @@ from quillax.config import ClusterConfig, Config
 from quillax.console import log
 from quillax.data.corpus import vocabulary_size
 from quillax.errors import DivergedError, InputError
-from quillax.files import SWEEP_MARKER, PathLike, as_path, claim_folder, write_record, writing
+from quillax.files import SWEEP_MARKER, PathLike, as_path, claim_folder, writing
 from quillax.presets import DEFAULT_PRESET
+from quillax.records import mark_folder
 from quillax.saved.run_folder import RunFolder
 from quillax.scaling import cells
 from quillax.scaling.cells import Cell, Layer
@@ -92,7 +93,7 @@ class Sweep:
         if not chosen[0][1][0].config.data.paths:
             raise InputError("No data was given. Name some text with --data.")
         with writing(folder):
-            write_record(folder / SWEEP_MARKER, {"format_version": 1})
+            mark_folder(folder / SWEEP_MARKER)
 
         rows: list[Row] = []
         for number, task in chosen:

@@ -14,7 +14,7 @@ from quillax.data.batches import Batches
 from quillax.errors import DivergedError, Stopped
 from quillax.model import Transformer, flops_per_token, parameter_count
 from quillax.model.kernels import PROGRAMS_KEPT
-from quillax.model.kernels.hardware import release_free_memory
+from quillax.model.kernels.runtime import release_free_memory
 from quillax.saved.checkpoints import Checkpoints, orbax
 from quillax.saved.run_folder import Run, RunFolder, TrainResult
 from quillax.train import assess

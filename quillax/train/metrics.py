@@ -11,7 +11,8 @@ import msgspec
 from quillax import cluster
 from quillax.config import TrainConfig
 from quillax.errors import missing_extra
-from quillax.files import atomic_writer, is_local, writing
+from quillax.files import is_local, writing
+from quillax.records import atomic_writer
 from quillax.saved.run_folder import Run, RunFolder
 
 Row = dict[str, Any]
@@ -29,7 +30,7 @@ class MetricsLog(contextlib.ExitStack):
     """Only the first host writes."""
 
     def __init__(self, run: Run, folder: RunFolder, resumed_at: int) -> None:
-        """Drop the rows that a resumed run will write again, and any that a kill cut short."""
+        """Drop the rows that a resumed run will write again."""
         super().__init__()
         self.folder, self.path = folder, folder.metrics
         self.last: Row = {}
@@ -37,12 +38,10 @@ class MetricsLog(contextlib.ExitStack):
         self._trackers: list[Callable[[dict[str, float], int], Any]] = []
         if not cluster.is_first():
             return
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
-            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
-                row = msgspec.json.decode(line, type=Row)
-                if row.get("step", 0) <= resumed_at:
-                    self.last = row
-                    self._content += line + b"\n"
+        for row in folder.metric_rows():
+            if isinstance(step := row.get("step"), int) and step <= resumed_at:
+                self.last = row
+                self._content += msgspec.json.encode(row) + b"\n"
         self._write_whole()
         self._start_trackers(run, resumed_at)
 

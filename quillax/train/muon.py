@@ -41,8 +41,8 @@ def orthogonalized(x: Stack, kernels: Kernels) -> Stack:
         bound = jnp.linalg.norm(square, axis=(1, 2), keepdims=True) ** 0.25 + 1e-6
         scale = jnp.where(is_first, 1 / bound, 1)
         polynomial = b * scale**3 * gram + c * scale**5 * square
-        factors = (x, polynomial) if is_tall else (polynomial, x)
-        return a * scale * x + kernels.matmul(*factors, "mk,kn"), None
+        left, right = (x, polynomial) if is_tall else (polynomial, x)
+        return a * scale * x + kernels.matmul(left, right, "mk,kn"), None
 
     steps = THREE_STEPS if min(x.shape[1:]) <= LARGEST_FOR_THREE else FOUR_STEPS
     x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-12

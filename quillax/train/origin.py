@@ -40,8 +40,8 @@ def inherited(
         layers = ({"data": {"weights": (), "targets": ()}}, *layers)
     if any("validation" in layer.get("data", ()) for layer in layers):
         layers = ({"data": {"validation_targets": None}}, *layers)
-    # These name the parent's own folders.
-    return config.updated({"train": {"tensorboard": None, "profile": None}}, *layers)
+    # Only the user's own settings say where anything is written or sent.
+    return config.updated({"train": dict.fromkeys(("tensorboard", "profile", "wandb"))}, *layers)
 
 
 def finetuning(

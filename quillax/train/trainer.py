@@ -19,7 +19,8 @@ from quillax.files import PathLike
 from quillax.interop.stored import StoredModel
 from quillax.model import Kernels, Transformer, parameter_count
 from quillax.model.kernels import set_up
-from quillax.model.kernels.hardware import Device, refuse_idle_gpu
+from quillax.model.kernels.hardware import Device
+from quillax.model.kernels.runtime import refuse_idle_gpu
 from quillax.saved.run_folder import History, Run, RunFolder, TrainResult
 from quillax.train import resume
 from quillax.train.dry_run import Estimate, estimate

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 import quillax
+from quillax.cli import main
 from tests.data.helpers import read
 from tests.data.test_documents import RECORD_FILES, TEXTS
 from tests.helpers import snapshot, toy_config
@@ -50,3 +51,19 @@ def test_a_signature_reaches_no_log_and_no_run(tmp_path, site, text_file, capsys
     quillax.Trainer(toy_config(f"{site[1]}/a.txt?signature=hunter2"), tmp_path / "run").fit(1)
     written = b"".join(snapshot(tmp_path / "run").values()) + capsys.readouterr().err.encode()
     assert b"/a.txt" in written and b"hunter2" not in written
+
+
+@pytest.mark.parametrize("flag", ["--data", "--config", "--data.tokenizer", "--from"])
+@pytest.mark.parametrize("name", ["missing.json", "bad.json"])
+def test_no_refusal_repeats_a_password_or_a_signature(site, text_file, capsys, flag, name):
+    (site[0] / "bad.json").write_text("{")
+    address = f"{site[1].replace('//', '//me:hunter2@')}/{name}?signature=hunter2"
+    assert main(["train", str(site[0] / "run"), f"--data={text_file}", flag, address]) == 2
+    message = capsys.readouterr().err
+    assert name in message and "hunter2" not in message
+
+
+def test_a_key_in_a_buckets_address_is_refused_unseen():
+    with pytest.raises(quillax.InputError, match="environment") as refusal:
+        read("s3://me:hunter/2@bucket/a.txt")
+    assert "hunter" not in str(refusal.value)

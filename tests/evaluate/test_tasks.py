@@ -5,8 +5,8 @@ import quillax
 from quillax.evaluate.options import TaskOptions
 from quillax.evaluate.task_files import Question, read_questions
 from quillax.evaluate.tasks import with_shots
-from tests.helpers import write_lines
-from tests.numpy_model import token_losses
+from tests.helpers import random_run, write_lines
+from tests.numpy_model import numpy_logits, token_losses
 
 
 def likelihood(model, prompt, ending):
@@ -26,6 +26,15 @@ def test_packed_and_shared_prompts_score_as_they_do_alone(random_model):
         expected, is_greedy = likelihood(random_model, *pair)
         assert result == (pytest.approx(expected, abs=1e-3), is_greedy)
     assert random_model.likelihoods([([104, 105], [greedy])])[0].is_greedy
+
+
+def test_the_token_before_an_ending_is_the_shared_prompts_last(tmp_path):
+    model, params = random_run(tmp_path / "run", key_shift=True, bigrams=101, context=64)
+    lm = quillax.load(tmp_path / "run", "float32")
+    lm.reference = lambda ids: numpy_logits(model, params, ids)
+    pairs = [("a question", ending) for ending in (" with", " two", " or three endings")]
+    for pair, result in zip(pairs, lm.likelihoods(pairs), strict=True):
+        assert result.log_probability == pytest.approx(likelihood(lm, *pair)[0], abs=1e-3)
 
 
 def test_an_ending_longer_than_the_context_and_an_empty_prompt(random_model):

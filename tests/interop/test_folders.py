@@ -131,3 +131,15 @@ def test_an_export_overwrites_nothing_and_a_failed_one_leaves_nothing(
     with pytest.raises(quillax.QuillaxError, match="No space"):
         quillax.export(random_model.folder, folder.parent / "new")
     assert (snapshot(folder.parent), list(folder.parent.iterdir())) == (before, [folder])
+
+
+def test_a_template_may_be_a_link_to_the_hubs_cache_but_not_to_a_private_file(folder, tmp_path):
+    link, blob = folder / "chat_template.jinja", tmp_path / "models--a--b" / "blobs" / "0af3"
+    blob.parent.mkdir(parents=True)
+    blob.write_text("{{ messages }}")
+    link.symlink_to(blob)
+    assert quillax.load_tokenizer(folder).usage.chat_template == blob.read_text()
+    link.unlink()
+    link.symlink_to(blob.rename(tmp_path / "token"))
+    with pytest.raises(quillax.InputError, match="link that leaves"):
+        quillax.load_tokenizer(folder)

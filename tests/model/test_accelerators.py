@@ -14,7 +14,7 @@ from quillax.generate import programs
 from quillax.generate.slots import rows_for
 from quillax.model import Cache, Kernels, Transformer
 from quillax.model.inference import for_inference
-from quillax.model.kernels import attention, flash, float8, hardware, matmul
+from quillax.model.kernels import attention, flash, float8, hardware, matmul, runtime
 from quillax.model.stack import unstacked
 from quillax.train.plan import Plan
 from quillax.train.step import StepInputs, train_step
@@ -115,7 +115,7 @@ def test_decoding_lowers_to_one_loop_over_narrow_weights(platform, precision):
 
 
 def test_xla_knows_every_option_that_a_gpu_gets():
-    options = hardware.compiler_options(
+    options = runtime.compiler_options(
         "gpu", tiny=False, once=False, decodes=True, deterministic=True
     )
     assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
@@ -152,9 +152,9 @@ def test_a_slower_kernel_is_announced():
 
 
 def test_a_gpu_that_jax_cannot_use_stops_training(tmp_path, text_file, monkeypatch):
-    monkeypatch.setattr(hardware, "glob", mock.Mock(glob=lambda _: ["/dev/nvidia0"]))
+    monkeypatch.setattr(runtime, "glob", mock.Mock(glob=lambda _: ["/dev/nvidia0"]))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    hardware.refuse_idle_gpu()  # The tests ask for the CPU by name.
+    runtime.refuse_idle_gpu()  # The tests ask for the CPU by name.
     jax.config.update("jax_platforms", None)
     try:
         with pytest.raises(quillax.InputError, match=r"\[cuda\]"):

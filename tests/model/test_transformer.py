@@ -31,6 +31,7 @@ VARIANTS = {
     },
     "sinusoidal": {"positions": "sinusoidal", "mlp": "relu", "tie_embeddings": True},
     "encoder": {"architecture": "encoder", "positions": "relative", "window": 9},
+    "shifted, valued": {"key_shift": True, "value_embeddings": True, "bigrams": 101, "kv_heads": 2},
     "adapted": {"lora_rank": 3, "lora_alpha": 1},
     "scanned": {"layers": 13, "width": 16, "heads": 2},
 }
@@ -80,7 +81,16 @@ def test_the_future_cannot_affect_the_past():
 
 
 @pytest.mark.parametrize(
-    "name", ["grouped", "gpt2", "windowed", "alibi, post-norm", "relative, mixed", "sinusoidal"]
+    "name",
+    [
+        "grouped",
+        "gpt2",
+        "windowed",
+        "alibi, post-norm",
+        "relative, mixed",
+        "sinusoidal",
+        "shifted, valued",
+    ],
 )
 def test_cached_decoding_equals_a_full_pass(name):
     model = toy_model(**VARIANTS[name])
@@ -100,7 +110,7 @@ def test_cached_decoding_equals_a_full_pass(name):
 
 
 def test_packed_documents_do_not_see_each_other():
-    model = toy_model()
+    model = toy_model(key_shift=True, bigrams=101)
     params = random_params(model)
     positions, segments = np.r_[0:9, 0:15][None], np.repeat([1, 2], [9, 15])[None]
     logits, _ = compiled(model)(params, Tokens(IDS[:1], positions, segments))

@@ -152,6 +152,7 @@ def test_flops_agree_with_the_compilers_count():
 
 
 @pytest.mark.parametrize("name", ["muon", "adamw"])
+@pytest.mark.slow
 def test_the_coordinate_check_is_flat_only_with_scaling(text_file, name):
     for scaled in True, False:
         config = toy_config(

@@ -38,6 +38,7 @@ def undisturbed(tmp_path_factory, text_file):
     return folder
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path, text_file):
     counts = soak(tmp_path, text_file, kills=5, seed=0)
     assert counts["kills"] == 5 and counts["after new steps"] >= 3 and counts["inside a save"] >= 1
@@ -122,6 +123,7 @@ def test_a_run_is_not_started_afresh_over_damage(tmp_path, text_file):
         fit(tmp_path, text_file)
 
 
+@pytest.mark.slow
 def test_a_failed_save_is_fatal_and_loses_nothing(tmp_path, text_file):
     flags = "train", tmp_path, *toy_flags(text_file), "--train.keep=1"
     finish(start(*flags, "--stop-after=5"))

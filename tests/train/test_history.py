@@ -105,3 +105,12 @@ def test_counters_pass_two_to_the_31(tmp_path, text_file):
     result = fit(tmp_path, text_file, train={"steps": 2**32 + 2})
     assert result.tokens == metrics(tmp_path)[-1]["tokens"] == (2**32 + 2) * 256
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(saved_state(tmp_path)))
+
+
+def test_a_parent_does_not_decide_where_metrics_go(tmp_path, trained_run):
+    parent = shutil.copytree(trained_run[0], tmp_path / "parent")
+    record = json.loads((parent / "quillax-run.json").read_bytes())
+    record["settings"]["train"] |= {"wandb": "theirs", "tensorboard": "/a", "profile": "/b"}
+    (parent / "quillax-run.json").write_text(json.dumps(record))
+    train = quillax.inherited(parent, tmp_path / "new").train
+    assert (train.wandb, train.tensorboard, train.profile) == (None, None, None)

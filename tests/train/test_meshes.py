@@ -31,9 +31,11 @@ VARIANTS = {
     "default": SHAPE,
     "deep gpt2": SHAPE | GPT2 | {"layers": 13, "width": 32},
     "relative": SMALL | {"positions": "relative", "norm_place": "post", "mlp": "relu2"},
-    "alibi": SMALL | {"positions": "alibi", "window": 9, "global_every": 2, "context": 128},
+    "alibi": SMALL
+    | {"positions": "alibi", "window": 9, "bigrams": 64, "global_every": 2, "context": 128},
     "encoder": SMALL | {"architecture": "encoder", "positions": "sinusoidal"},
-    "paired": SMALL | {"architecture": "encoder-decoder"},
+    "paired": SMALL
+    | {"architecture": "encoder-decoder", "key_shift": True, "value_embeddings": True},
 }
 
 
@@ -77,6 +79,7 @@ def gradients_and_losses(shape, variant="default", remat="none", steps=10):
 
 
 @pytest.mark.parametrize("shape", MESHES, ids=str)
+@pytest.mark.slow
 def test_a_mesh_gives_the_gradients_and_losses_of_one_device(shape):
     (gradients, losses), (expected, expected_losses) = map(gradients_and_losses, (shape, ONE))
     assert_trees_close(gradients, expected, 1e-4)
@@ -95,6 +98,7 @@ def test_a_mesh_gives_the_gradients_and_losses_of_one_device(shape):
         ("paired", "products"),
     ],
 )
+@pytest.mark.slow
 def test_in_every_variant_sharding_and_rematerialisation_change_no_gradient(variant, remat):
     actual = gradients_and_losses((1, 2, 2, 2), variant, remat, 0)[0]
     assert_trees_close(actual, gradients_and_losses(ONE, variant, "none", 0)[0], 1e-4)
@@ -128,6 +132,7 @@ def memory(shape, remat="none"):
         (ONE, "full", 1.0, 0.2),
     ],
 )
+@pytest.mark.slow
 def test_what_each_axis_and_policy_divides(shape, remat, state, activations):
     ratios = memory(shape, remat) / memory(ONE)
     assert ratios[0] <= state and ratios[1] <= activations
@@ -153,6 +158,7 @@ def test_the_program_does_not_grow_with_depth():
     assert deep.count("\n") < 1.2 * shallow.count("\n")
 
 
+@pytest.mark.slow
 def test_a_deep_sharded_model_trains_validates_and_samples(tmp_path, text_file):
     sections = {"model": {"layers": 13}, "mesh": {"fsdp": 2, "context": 2, "tensor": 2}}
     result = quillax.Trainer(toy_config(text_file, **sections), tmp_path).fit()

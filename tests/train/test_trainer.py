@@ -49,6 +49,7 @@ def test_other_recipes_learn(tmp_path, text_file, sections):
     assert fit(tmp_path, text_file, **sections).val_loss < 3.6
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_same_bits(tmp_path, text_file):
     flags = toy_flags(text_file, model={"dropout": 0.1}, train={"steps": 400, "save_every": 70})
     finish(start("train", tmp_path / "alone", *flags))
@@ -81,6 +82,7 @@ def test_resuming_around_the_end_of_an_epoch(tmp_path):
     assert_same_run(tmp_path / "stopped", tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_meshes(tmp_path, text_file):
     fit(tmp_path / "one", text_file)
     run = tmp_path / "moved"

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from quillax import sharding
 from quillax.batch import UNSCORED
 from quillax.config import Config, InferencePrecision, ModelConfig
-from quillax.model.kernels import attention, cross_entropy, flash, float8, hardware, int8, matmul
+from quillax.model.kernels import attention, cross_entropy, flash, float8, int8, matmul, runtime
 from quillax.model.kernels.attention import Bias, Keys, Mask, Places, Queries
 from quillax.model.kernels.hardware import Device
 from quillax.model.kernels.matmul import Form
@@ -84,7 +84,7 @@ class Kernels:
 
     def jit(self, function: Callable[..., Any], *, decodes: bool = False, **options: Any) -> Any:
         """`jax.jit` with this platform's compiler options, which only an outermost jit takes."""
-        tuning = hardware.compiler_options(
+        tuning = runtime.compiler_options(
             self.platform,
             tiny=self.tiny,
             once=self.once,

@@ -98,7 +98,8 @@ def _cpu_product(a: Array, b: Array, form: Form) -> Array:
         return _cpu_product(_stored(a.mT), b, "mk,kn")
     if batch := a.shape[:-2]:
         a, b = a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:])
-    product = _product(*jax.lax.optimization_barrier((a, b)), form, jnp.float32)
+    a, b = jax.lax.optimization_barrier((a, b))
+    product = _product(a, b, form, jnp.float32)
     return jax.lax.optimization_barrier(product).reshape(*batch, *product.shape[-2:])
 
 

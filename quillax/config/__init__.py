@@ -1,0 +1,148 @@
+"""A run's settings, and how layers of them combine. Each section has a module here."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from quillax.config.data import DataConfig
+from quillax.config.devices import ClusterConfig, MeshConfig
+from quillax.config.model import ModelConfig
+from quillax.config.optimizer import OptimizerConfig
+from quillax.config.train import BUDGETS, InferencePrecision, Precision, Remat, TrainConfig
+from quillax.errors import InputError, suggest
+from quillax.files import PathLike
+from quillax.plugins import is_import_path
+from quillax.presets import DEFAULT_PRESET, read_preset, read_settings_file
+from quillax.settings import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    ProperFraction,
+    Seed,
+    Settings,
+    Size,
+    setting,
+)
+from quillax.sizes import batch_size_for, shape_for
+
+__all__ = [
+    "BUDGETS",
+    "SECTIONS",
+    "ClusterConfig",
+    "Config",
+    "Count",
+    "DataConfig",
+    "Fraction",
+    "InferencePrecision",
+    "MeshConfig",
+    "ModelConfig",
+    "Natural",
+    "NonNegative",
+    "OptimizerConfig",
+    "Positive",
+    "Precision",
+    "ProperFraction",
+    "Remat",
+    "Seed",
+    "Settings",
+    "Size",
+    "TrainConfig",
+    "is_import_path",
+    "setting",
+]
+
+
+@dataclass(frozen=True)
+class Config:
+    """All settings of a run."""
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    mesh: MeshConfig = field(default_factory=MeshConfig)
+
+    def __post_init__(self) -> None:
+        if self.row_length > self.model.context:
+            raise InputError(
+                f"train.sequence-length ({self.row_length:,}) cannot exceed model.context "
+                f"({self.model.context:,})."
+            )
+        if any(context % self.mesh.context for context in self.train.eval_contexts):
+            raise InputError("Each of train.eval-contexts must be a multiple of mesh.context.")
+
+    @property
+    def row_length(self) -> int:
+        return self.train.sequence_length or self.model.context
+
+    @classmethod
+    def from_preset(cls, name: str = DEFAULT_PRESET, **sections: Mapping[str, Any]) -> "Config":
+        """A preset with changes, as in `from_preset("small", train={"steps": 100})`."""
+        return cls().updated(*read_preset(name), sections)
+
+    @classmethod
+    def from_toml(
+        cls, path: PathLike, preset: str = DEFAULT_PRESET, **sections: Mapping[str, Any]
+    ) -> "Config":
+        """A preset, overridden by a TOML file, overridden by `sections`."""
+        return cls().updated(*read_preset(preset), read_settings_file(path), sections)
+
+    def updated(self, *layers: Mapping[str, Any]) -> "Config":
+        """A copy with each `{section: {key: value}}` applied in turn, and checked at the end.
+
+        A new budget replaces the old one. A rate that was given together with an optimizer's
+        name does not carry over to another optimizer. `model.size` stands for several settings,
+        and yields to any of them that comes with it or after it.
+        """
+        merged = self.to_dict()
+        rate_is_for: str | None = self.optimizer.name
+        sizes_batch = False
+        for layer in layers:
+            batch_is_given = False
+            for section, table in layer.items():
+                if section not in SECTIONS:
+                    raise InputError(f"Unknown section {section}. {suggest(section, SECTIONS)}")
+                if not isinstance(table, Mapping):
+                    raise InputError(f"{section} must be a table of settings: [{section}].")
+                changes = {key.replace("-", "_"): value for key, value in table.items()}
+                if any(changes.get(budget) is not None for budget in BUDGETS):
+                    changes = dict.fromkeys(BUDGETS & merged[section].keys()) | changes
+                if section == "model" and "size" in changes:
+                    changes, sizes_batch = shape_for(changes.pop("size")) | changes, True
+                batch_is_given |= "batch_size" in changes
+                if "learning_rate" in changes:
+                    rate_is_for = changes.get("name")
+                merged[section] |= changes
+            sizes_batch &= not batch_is_given
+        if rate_is_for not in (None, merged["optimizer"]["name"]):
+            merged["optimizer"]["learning_rate"] = None
+        config = Config(**{name: SECTIONS[name].from_keys(merged[name]) for name in SECTIONS})
+        if sizes_batch:
+            rows = batch_size_for(config.model.width, config.row_length)
+            return config.updated({"train": {"batch_size": rows}})
+        return config
+
+    def resolved(self) -> "Config":
+        """With derived values written out, so that a run outlives a change of defaults."""
+        model = self.model
+        return self.updated(
+            {
+                "model": {
+                    "kv_heads": model.key_heads,
+                    "mlp_ratio": model.hidden_width / model.width,
+                },
+                "optimizer": {
+                    "learning_rate": self.optimizer.peak_rate,
+                    "beta1": self.optimizer.first_beta,
+                },
+            }
+        )
+
+    def to_dict(self) -> dict[str, dict[str, Any]]:
+        return dataclasses.asdict(self)
+
+
+SECTIONS: dict[str, Any] = {section.name: section.type for section in dataclasses.fields(Config)}

@@ -1,0 +1,63 @@
+"""The settings of a run's data."""
+
+from dataclasses import dataclass
+
+from quillax.errors import InputError
+from quillax.settings import (
+    Positive,
+    ProperFraction,
+    Settings,
+    setting,
+)
+
+
+@dataclass(frozen=True)
+class DataConfig(Settings):
+    """What to read, and how it becomes tokens."""
+
+    PREFIX = "data."
+
+    paths: tuple[str, ...] = setting((), "Files, folders, globs, URLs or prepared folders.")
+    targets: tuple[str, ...] = setting(
+        (), "For an encoder-decoder: a file for each path, with the target of each of its lines."
+    )
+    weights: tuple[Positive, ...] = setting(
+        (), "Each path's share of the training tokens. By default the paths are one corpus."
+    )
+    tokenizer: str | None = setting(
+        None,
+        "bytes, a tiktoken name, a trained tokenizer's file, a prepared folder, or a model. "
+        "By default the prepared data's, or else bytes.",
+    )
+    text_key: str = setting("text", "The field of JSON and Parquet records that holds the text.")
+    encoding: str = setting("utf-8", "Encoding of files that have no byte-order mark.")
+    validation: ProperFraction | str | None = setting(
+        None, "A fraction to hold out, or a path. By default 5%, and at most 262,144 tokens."
+    )
+    validation_targets: str | None = setting(None, "The targets of the validation file's lines.")
+    isolate_documents: bool = setting(False, "Stop attention at document borders in training.")
+
+    @property
+    def shares(self) -> list[float]:
+        """Each source's share of the tokens."""
+        return [weight / sum(self.weights) for weight in self.weights] or [1.0]
+
+    def validate(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise InputError(
+                f"data.encoding cannot be {self.encoding!r}. Use a name such as gbk or cp1252."
+            ) from None
+        if self.targets and len(self.targets) != len(self.paths):
+            raise InputError(
+                f"data.targets has {len(self.targets)} files for {len(self.paths)} paths. "
+                "Give one for each."
+            )
+        if self.validation_targets and not isinstance(self.validation, str):
+            raise InputError("data.validation-targets needs its sources, in data.validation.")
+        if self.weights and self.paths and len(self.weights) != len(self.paths):
+            raise InputError(
+                f"data.weights has {len(self.weights)} values for {len(self.paths)} paths. "
+                "Give one for each path, and quote globs so that each stays one path."
+            )

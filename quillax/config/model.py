@@ -1,0 +1,158 @@
+"""The settings of a model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from quillax.errors import InputError
+from quillax.plugins import is_import_path
+from quillax.settings import (
+    Natural,
+    Positive,
+    ProperFraction,
+    Settings,
+    Size,
+    setting,
+)
+
+Architecture = Literal["decoder", "encoder", "encoder-decoder"]
+PositionScheme = Literal["rope", "alibi", "sinusoidal", "learned", "relative", "none"]
+
+
+@dataclass(frozen=True)
+class ModelConfig(Settings):
+    """The model's shape. The defaults are the Qwen3 architecture."""
+
+    PREFIX = "model."
+
+    architecture: Architecture = setting(
+        "decoder", "Predict the next token, masked tokens, or a target from its source."
+    )
+    layers: Size = setting(4, "Transformer blocks. An encoder-decoder has this many of each.")
+    width: Size = setting(256, "Size of the residual stream.")
+    heads: Size = setting(4, "Query heads.")
+    head_dim: Size | None = setting(None, "Size of each head. By default width / heads.")
+    kv_heads: Size | None = setting(None, "Key and value heads. By default, one per query head.")
+    context: Size = setting(256, "Longest sequence, in tokens.")
+    window: Size | None = setting(None, "Tokens that each attends to, itself included, if not all.")
+    global_every: Size | None = setting(None, "Every so many layers, one has no window.")
+    mlp: Literal["swiglu", "gelu", "relu", "relu2"] = setting("swiglu", "Kind of MLP.")
+    mlp_ratio: Positive | None = setting(
+        None, "The MLP's hidden size over the width. By default 4, or about 8/3 for SwiGLU."
+    )
+    norm: Literal["rms", "layer"] = setting("rms", "RMSNorm or LayerNorm.")
+    norm_place: Literal["pre", "post"] = setting(
+        "pre", "Normalise each branch's input, or the sum after it."
+    )
+    norm_epsilon: Positive = setting(1e-6, "Added to the variance in every norm.")
+    qk_norm: bool = setting(True, "Normalise each head's queries and keys.")
+    embedding_norm: bool = setting(True, "Normalise embeddings, unless they are tied.")
+    key_shift: bool = setting(
+        False, "Take half of each key from the token before. Such a model cannot be exported."
+    )
+    value_embeddings: bool = setting(
+        False, "A second table of embeddings for every layer's values. It cannot be exported."
+    )
+    bigrams: Size | None = setting(
+        None, "Rows in a hashed table of embeddings for pairs of tokens. It cannot be exported."
+    )
+    bias: Literal["none", "qkv", "attention", "all"] = setting(
+        "none", "Which of the blocks' linear layers have a bias."
+    )
+    positions: PositionScheme = setting("rope", "How order is told.")
+    relative_distance: Size = setting(16, "Relative positions tell distances apart up to this.")
+    rope_base: Positive = setting(10_000.0, "Base of RoPE's wavelengths.")
+    rope_factor: Positive = setting(1.0, "Stretches RoPE's wavelengths, to extend a context.")
+    rope_bands: tuple[Positive, ...] = setting(
+        (),
+        "Two wavelengths, as in Llama 3: those below the first are not stretched, and those above "
+        "the second are in full. By default all are.",
+    )
+    tie_embeddings: bool = setting(False, "Use the embedding matrix as the output head.")
+    vocab_size: Size | None = setting(None, "Token ids in the model. By default, the tokenizer's.")
+    dropout: ProperFraction = setting(0.0, "Dropout on the embeddings and each residual branch.")
+    block: str | None = setting(None, "A block of your own, as my_package:Block.")
+    lora_rank: Natural = setting(0, "Train only adapters of this rank on the blocks' matrices.")
+    lora_alpha: Positive = setting(32.0, "An adapter's output is scaled by this over its rank.")
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def has_source(self) -> bool:
+        return self.architecture == "encoder-decoder"
+
+    @property
+    def is_causal(self) -> bool:
+        return self.architecture != "encoder"
+
+    @property
+    def has_absolute_positions(self) -> bool:
+        return self.positions in ("learned", "sinusoidal")
+
+    @property
+    def rolls(self) -> bool:
+        """Whether it can generate without limit, since no layer needs more than recent tokens."""
+        is_windowed = all(self.window_of(layer) for layer in range(self.layers))
+        is_unbounded = self.architecture == "decoder" and not self.has_absolute_positions
+        return is_windowed and is_unbounded and (self.window or 0) <= self.context
+
+    def window_of(self, layer: int) -> int | None:
+        return None if self.global_every and (layer + 1) % self.global_every == 0 else self.window
+
+    def require(self, what: str, *architectures: Architecture) -> None:
+        if self.architecture not in architectures:
+            raise InputError(
+                f"{what} needs model.architecture {' or '.join(architectures)}, but this model "
+                f"has {self.architecture}."
+            )
+
+    @property
+    def normalises_embeddings(self) -> bool:
+        return self.embedding_norm and not self.tie_embeddings
+
+    def has_bias(self, layer: str) -> bool:
+        inputs = ("query", "key", "value")
+        biased = {"none": (), "qkv": inputs, "attention": (*inputs, "output")}
+        return self.bias == "all" or layer in biased[self.bias]
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def hidden_width(self) -> int:
+        if self.mlp_ratio:
+            return max(1, round(self.mlp_ratio * self.width))
+        # SwiGLU has three matrices, not two, so 8/3 keeps the count. It rounds up to 64s.
+        return -(-self.width // 24) * 64 if self.mlp == "swiglu" else 4 * self.width
+
+    def validate(self) -> None:
+        if self.width % self.heads and not self.head_dim:
+            raise InputError(
+                f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})."
+            )
+        if self.heads % self.key_heads:
+            raise InputError(
+                f"model.heads ({self.heads}) must be a multiple of "
+                f"model.kv-heads ({self.kv_heads})."
+            )
+        if self.positions == "rope" and self.head_size % 2:
+            raise InputError(
+                f"RoPE needs an even head size, but model.width ({self.width}) / "
+                f"model.heads ({self.heads}), or model.head-dim, is {self.head_size}."
+            )
+        if self.global_every and not self.window:
+            raise InputError("model.global-every mixes layers with a window. Give model.window.")
+        if (bands := self.rope_bands) and (len(bands) != 2 or bands[0] >= bands[1]):
+            raise InputError("model.rope-bands takes two wavelengths, the shorter one first.")
+        if self.block is not None and not is_import_path(self.block):
+            raise InputError(f"model.block cannot be {self.block!r:.80}. Write my_package:Block.")
+        if self.bigrams:
+            self.require("model.bigrams", "decoder")
+        if self.block and self.value_embeddings:
+            raise InputError("model.value-embeddings is for the stock block, not for model.block.")
+        if self.lora_rank > self.width:
+            raise InputError(
+                f"model.lora-rank ({self.lora_rank:,}) cannot exceed the width ({self.width:,})."
+            )

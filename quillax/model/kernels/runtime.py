@@ -1,0 +1,86 @@
+"""How XLA and the process are best set up for the devices at hand."""
+
+import ctypes
+import functools
+import glob
+import importlib.util
+import os
+from platform import libc_ver
+from typing import Any
+
+import jax
+
+from quillax.errors import InputError
+from quillax.files import cache_folder
+
+COMPILE_CACHE_BYTES = 2**31
+PROGRAMS_KEPT = 16
+"""Of each kind, in memory, so that the runs of a sweep are traced once for each shape."""
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+
+
+def compiler_options(
+    platform: str, *, tiny: bool, once: bool, decodes: bool, deterministic: bool
+) -> dict[str, Any]:
+    if platform == "gpu":
+        # Collectives overlap with compute, and a whole loop of decoding is one CUDA graph.
+        graphs = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
+        return {
+            "xla_gpu_enable_latency_hiding_scheduler": True,
+            **({"xla_gpu_enable_command_buffer": graphs} if decodes else {}),
+            **({"xla_gpu_exclude_nondeterministic_ops": True} if deterministic else {}),
+        }
+    if platform != "cpu":
+        return {}
+    # Higher levels take up to five times as long to compile, and run no faster.
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0 if once else 1}
+    if tiny:
+        # Ready-made elementwise kernels halve the compile time. Larger models run a tenth
+        # slower with them, and they fail on the layouts that collectives leave.
+        kinds = (f"LIBRARY_FUSION_TYPE_{kind}" for kind in ("INDIVIDUAL_DOT", "REDUCE", "ELTWISE"))
+        options["xla_cpu_experimental_ynn_fusion_type"] = ",".join(kinds)
+        options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
+    return options
+
+
+@functools.cache
+def set_up() -> None:
+    """Process-wide settings. They work best before JAX first looks at its devices."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_compilation_cache_max_size", COMPILE_CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+    on_cpu = jax.config.values["jax_platforms"] == "cpu" or not has_accelerator_plugin()
+    if on_cpu and (libc := _glibc()):
+        # XLA allocates a step's workspace on every call. glibc would map it afresh each time,
+        # and the page faults cost a third of the step. Only the main thread's heap can keep so
+        # large a block, so programs run on the calling thread.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def release_free_memory() -> None:
+    """The heap keeps all that compiling took, until it is asked for it back."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if libc_ver()[0] == "glibc" else None
+
+
+def refuse_idle_gpu() -> None:
+    """JAX falls back to the CPU, with a warning that is easy to miss."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if jax.config.values["jax_platforms"] or is_hidden or jax.default_backend() != "cpu":
+        return
+    if glob.glob("/dev/nvidia[0-9]*"):
+        raise InputError(
+            "This machine has an NVIDIA GPU, but JAX cannot use it. In the Quillax checkout, run: "
+            "pip install '.[cuda]'\nTo train on the CPU, set JAX_PLATFORMS=cpu."
+        )
+
+
+def has_accelerator_plugin() -> bool:
+    return any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
