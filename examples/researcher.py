@@ -13,6 +13,7 @@ parser.add_argument("text")
 parser.add_argument("out", type=Path)
 parser.add_argument("--steps", type=int, default=270, help="For each run of the ablation.")
 parser.add_argument("--flops", type=float, nargs="+", default=[5e10, 1e11, 2e11, 4e11])
+parser.add_argument("--sizes", nargs="+", help="Widths. By default, five for each budget.")
 flags = parser.parse_args()
 data = {"data": {"paths": flags.text}}
 
@@ -23,7 +24,8 @@ for group in quillax.compare(flags.out / "ablation"):
     print(group)
 
 study = flags.out / "isoflop"
-quillax.Sweep(study, [data], flops=flags.flops).run()
+sizes = {"model.size": flags.sizes} if flags.sizes else {}
+quillax.Sweep(study, [data], sizes, flags.flops).run()
 best = quillax.fit(study, predict=10 * max(flags.flops)).prediction
 print(f"At {best.flops:g} FLOPs, train --size {best.size} for a loss of {best.loss:.3f}.")
 quillax.write_report(study, flags.out / "report.html", flags.out / "figures", "pdf")

@@ -1,6 +1,7 @@
 """Clean environments, from a wheel and from git. These need a package index."""
 
 import json
+import shutil
 import sys
 import tomllib
 from pathlib import Path
@@ -45,8 +46,13 @@ def trains_and_generates(run, text_file):
     assert len(json.loads(reply.splitlines()[-1])["token_ids"]) == 5
 
 
-def test_git_on_this_python(install, tmp_path, text_file):
-    trains_and_generates(install(f"git+{ROOT.as_uri()}"), text_file)
+def test_git_on_this_python(install, tmp_path, text_file, shell):
+    shutil.copytree(ROOT / "quillax", (clone := tmp_path / "clone") / "quillax")
+    for name in "pyproject.toml", "README.md", ".gitignore":
+        shutil.copy(ROOT / name, clone)
+    for words in "init", "add .", "-c user.name=test -c user.email=test commit -m test":
+        shell("git", *words.split(), cwd=clone)
+    trains_and_generates(install(f"git+{clone.as_uri()}"), text_file)
     (package,) = tmp_path.glob("env/lib/*/site-packages/quillax")
     assert (package / "py.typed").exists() and (package / "report/page.html").exists()
 
@@ -77,8 +83,6 @@ def test_each_extra_alone(install, wheel, trained_run, tmp_path):
         "tensorboard": "import tensorboardX; tensorboardX.SummaryWriter('logs').close()",
         "wandb": "import wandb; wandb.Settings(console='off', x_disable_meta=True)",
     }
-    for extra in sorted(EXTRAS.keys() - {"dev", "parity"}):
-        if extra in uses:
-            install(f"{wheel}[{extra}]")("python", "-c", uses[extra])
-        else:  # Gigabytes, for a device that is not here.
-            install(f"{wheel}[{extra}]", "--dry-run")
+    assert EXTRAS.keys() - uses.keys() == {"cuda", "cuda12", "tpu", "dev", "parity"}
+    for extra, use in uses.items():
+        install(f"{wheel}[{extra}]")("python", "-c", use)

@@ -63,7 +63,7 @@ def given(tmp_path_factory):
 def paper(tmp_path_factory, shell):
     folder = tmp_path_factory.mktemp("paper")
     (folder / "book.txt").write_text(prose(100_000), "utf-8")
-    flags = "book.txt", ".", "--steps=3", "--flops", 3e9, 6e9, 1.2e10
+    flags = "book.txt", ".", "--steps=3", "--flops", 4e9, 8e9, 1.6e10, "--sizes", 16, 24, 32
     return folder, shell(sys.executable, ROOT / "examples/researcher.py", *flags, cwd=folder)
 
 
