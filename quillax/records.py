@@ -20,6 +20,8 @@ Record = TypeVar("Record")
 @contextlib.contextmanager
 def atomic_writer(path: UPath) -> Iterator[IO[bytes]]:
     """Open a file that appears whole or not at all."""
+    if is_local(path) and os.path.exists(path.path) and not os.path.isfile(path.path):
+        raise InputError(f"{path} is a folder, a pipe or a device. Name a file.")
     folder = Path(path.parent.path if is_local(path) else tempfile.gettempdir())
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f".{uuid.uuid4().hex}.partial"

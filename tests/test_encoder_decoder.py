@@ -140,6 +140,7 @@ def test_bad_pairs_are_named(tmp_path, text_file):
         open_data(toy_config(data=sides))
 
 
+@pytest.mark.slow
 def test_it_learns_to_translate_and_resumes_exactly(tmp_path, capsys):
     data = write_lines(tmp_path / "pairs.jsonl", pairs(2000))
     quillax.train_tokenizer(tmp_path / "bpe.json", quillax.DataConfig(paths=[data]), 300)

@@ -17,6 +17,7 @@ def run(tmp_path_factory, text_file):
     return folder
 
 
+@pytest.mark.slow
 def test_plugins_train_resume_shard_and_generate(run, text_file, tmp_path):
     assert losses(run)[-1][1] < losses(run)[0][1] - 0.3
     state = saved_state(run)

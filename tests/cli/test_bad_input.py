@@ -14,7 +14,7 @@ from quillax.cli import main, make_parser
 from tests.helpers import finish, snapshot, start, toy_flags, write_lines
 
 ODD_JSON = [None, True, -1, 0, 10**15, 1.5, "", "../x(", [], [-1], {}, ...]
-ODD_WORDS = ["", "-1", "0", "1e30", "nan", "x(", "\t", "/dev/null"]
+ODD_WORDS = ["", "-1", "0", "1e30", "nan", "x(", "\t", "."]
 
 
 def some(cases, count):
@@ -132,6 +132,13 @@ def test_an_odd_value_is_used_or_refused(command, tmp_path, trained_run, monkeyp
         shutil.rmtree("out", ignore_errors=True)
         (tmp_path / "out").unlink(missing_ok=True)
     assert not failures, "\n".join(map(ascii, failures))
+
+
+def test_a_pipe_or_a_device_is_never_replaced_by_a_file(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(quillax.InputError, match="a pipe or a device"):
+        quillax.load_tokenizer("bytes").save(pipe)
+    assert pipe.is_fifo()
 
 
 def test_a_closed_pipe_or_a_full_disk_gives_no_traceback():

@@ -237,6 +237,7 @@ def test_threads_can_share_a_model(random_model):
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
+@pytest.mark.slow
 def test_a_model_split_over_devices_gives_the_same_tokens(random_model, precision):
     whole, split = (quillax.load(random_model.folder, precision, tensor) for tensor in (1, 2))
     prompts = [prompt(3), prompt(12)]

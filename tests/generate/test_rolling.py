@@ -31,6 +31,7 @@ def assert_greedy(lm, ids, made, repetition=1.0):
 
 
 @pytest.mark.parametrize("repetition", [1, 1.5])
+@pytest.mark.slow
 def test_it_generates_without_limit_in_a_cache_of_one_size(lm, repetition):
     prompts = [prompt(700), prompt(3)]
     for some in prompts, prompts[1:]:  # Alone, it also guesses ahead.

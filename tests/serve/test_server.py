@@ -229,6 +229,7 @@ def test_a_failed_step_fails_its_requests_and_not_the_server(url, random_model, 
     assert call(url, "/v1/completions", {"prompt": "a"})[0] == 200
 
 
+@pytest.mark.slow
 def test_the_command_finishes_its_requests_on_sigterm(random_model):
     process = start("serve", random_model.folder, "--port=0", env={"QUILLAX_API_KEY": "secret"})
     try:

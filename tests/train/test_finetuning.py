@@ -64,6 +64,7 @@ def test_the_first_loss_is_the_mean_over_the_replies_alone(random_model, tmp_pat
     assert (score.tokens, score.loss) == (11, pytest.approx(np.mean(each), rel=1e-5))
 
 
+@pytest.mark.slow
 def test_learned_replies_come_back_and_stop_even_after_export(
     trained_run, chats, tmp_path, capsys, monkeypatch
 ):
@@ -97,6 +98,7 @@ def test_learned_replies_come_back_and_stop_even_after_export(
     assert (out, err.count("oldest turn")) == ("meow\n春?\nmoo\n", 1)
 
 
+@pytest.mark.slow
 def test_lora_moves_only_adapters_resumes_shards_and_merges(random_model, chats, tmp_path):
     settings = {"model": {"lora_rank": 2}, "train": {"steps": 6, "batch_size": 2}}
     parent = shutil.copytree(random_model.folder, tmp_path / "parent")
