@@ -12,20 +12,7 @@ from quillax.config.optimizer import OptimizerConfig
 from quillax.config.train import BUDGETS, InferencePrecision, Precision, Remat, TrainConfig
 from quillax.errors import InputError, suggest
 from quillax.files import PathLike
-from quillax.plugins import is_import_path
 from quillax.presets import DEFAULT_PRESET, read_preset, read_settings_file
-from quillax.settings import (
-    Count,
-    Fraction,
-    Natural,
-    NonNegative,
-    Positive,
-    ProperFraction,
-    Seed,
-    Settings,
-    Size,
-    setting,
-)
 from quillax.sizes import batch_size_for, shape_for
 
 __all__ = [
@@ -33,25 +20,14 @@ __all__ = [
     "SECTIONS",
     "ClusterConfig",
     "Config",
-    "Count",
     "DataConfig",
-    "Fraction",
     "InferencePrecision",
     "MeshConfig",
     "ModelConfig",
-    "Natural",
-    "NonNegative",
     "OptimizerConfig",
-    "Positive",
     "Precision",
-    "ProperFraction",
     "Remat",
-    "Seed",
-    "Settings",
-    "Size",
     "TrainConfig",
-    "is_import_path",
-    "setting",
 ]
 
 

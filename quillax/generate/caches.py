@@ -22,7 +22,7 @@ class Caches:
 
     def __init__(self, model: Transformer) -> None:
         config, mesh = model.config, model.kernels.mesh or sharding.make_mesh(is_local=True)
-        self._config, self._dtype = config, model.kernels.storage_type
+        self._config, self._dtype = config, model.kernels.cache_type
         self.longest, self.rolls = config.context * (1 + config.has_source), config.rolls
         if config.window and self.rolls:
             self.longest = -(-(config.window + SLACK) // BLOCK) * BLOCK

@@ -57,7 +57,8 @@ class Part(nn.Module):
             a = self.weight(f"{name}_lora_a", dict([rank, inputs]), std=INIT_GAIN * std)
             b = self.weight(f"{name}_lora_b", dict([outputs, rank]))
             y += self.kernels.linear(self.kernels.linear(x, a) * config.lora_alpha / rank[1], b)
-        y = checkpoint_name(y.astype(self.kernels.storage_type), PRODUCT).astype(y.dtype)
+        kept = y.astype(jnp.bfloat16) if self.kernels.precision == "bfloat16" else y
+        y = checkpoint_name(kept, PRODUCT).astype(y.dtype)
         return y + self.weight(f"{name}_bias", dict([outputs])) if config.has_bias(name) else y
 
     def norm(self, name: str, x: Array) -> Array:

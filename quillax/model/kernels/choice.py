@@ -94,8 +94,7 @@ class Kernels:
         return jax.jit(function, compiler_options=tuning, **options)
 
     @property
-    def storage_type(self) -> str:
-        """Of what is kept for later: the cache, and products for the backward pass."""
+    def cache_type(self) -> str:
         return "float32" if self.precision == "float32" else "bfloat16"
 
     def prepared(self, matrix: Array) -> Array | int8.Quantized:
