@@ -236,12 +236,18 @@ def test_threads_can_share_a_model(random_model):
     assert results == {seed: random_model.generate("a", seed=seed)[0].text for seed in range(4)}
 
 
-@pytest.mark.parametrize("precision", ["float32", "int8"])
+@pytest.mark.parametrize(("precision", "rounding"), [("float32", 1e-4), ("int8", 0.05)])
 @pytest.mark.slow
-def test_a_model_split_over_devices_gives_the_same_tokens(random_model, precision):
+def test_a_model_split_over_devices_gives_the_same_odds(random_model, precision, rounding):
     whole, split = (quillax.load(random_model.folder, precision, tensor) for tensor in (1, 2))
     prompts = [prompt(3), prompt(12)]
-    assert split.generate(prompts, **GREEDY) == whole.generate(prompts, **GREEDY)
+    # Rounding may break a near tie either way, so both are asked about the split model's tokens.
+    for ids, made in zip(prompts, split.generate(prompts, **GREEDY, logprobs=1), strict=True):
+        for count, token in enumerate(made.logprobs):
+            options = GREEDY | {"max_tokens": 1, "logprobs": 5}
+            (expected,) = whole.generate([ids + made.token_ids[:count]], **options)[0].logprobs
+            assert token.logprob == pytest.approx(dict(expected.top)[token.token_id], abs=rounding)
+            assert token.logprob == pytest.approx(expected.logprob, abs=rounding)
     keys = split.engine._slots.cache.layers[0].keys
     assert keys.addressable_shards[0].data.shape[1] == keys.shape[1] // 2
     up = split.params["blocks"][0]["mlp"]["up"]
