@@ -59,10 +59,14 @@ def is_local(path: UPath) -> bool:
     return not path.protocol
 
 
+def is_web(location: PathLike) -> bool:
+    return str(location).startswith(("http://", "https://"))
+
+
 def shown(location: PathLike) -> str:
     """A location for logs and records: without the password or signature of a web address."""
     text = str(location)
-    if not text.startswith(("http://", "https://")):
+    if not is_web(text):
         return text
     parts = urlsplit(text)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
@@ -110,13 +114,13 @@ def open_stream(location: str, *, seekable: bool = False) -> IO[bytes]:
         return open(location, "rb")
     path = as_path(location)
     # One request for the whole file also works on servers that cannot send a range.
-    in_one_request = path.protocol.startswith("http") and not seekable
+    in_one_request = is_web(location) and not seekable
     return path.fs.open(path.path, "rb", block_size=0 if in_one_request else 2**23)
 
 
 def claim_folder(folder: UPath, marker: str, purpose: str) -> None:
     """Refuse a destination that holds anything but earlier work of the same kind."""
-    if folder.protocol.startswith("http"):
+    if is_web(folder):
         raise InputError(
             f"{shown(folder)} is a web address. Name a folder or a bucket for {purpose}."
         )

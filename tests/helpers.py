@@ -75,11 +75,11 @@ def assert_trees_close(actual, expected, tolerance):
         assert np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max(), path
 
 
-def start(*arguments, devices=1, env=None, **options):
+def start(*arguments, devices=1, env=None, through=(), **options):
     """The `quillax` command, as a child process."""
     flags = {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
     return subprocess.Popen(
-        [sys.executable, "-m", "quillax", *map(str, arguments)],
+        [*through, sys.executable, "-m", "quillax", *map(str, arguments)],
         env=os.environ | flags | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

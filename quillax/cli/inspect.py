@@ -38,7 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     batch.add_argument("run", metavar="RUN", help="A run folder.")
     batch.add_argument("--step", metavar="N", type=count, default=1, help="Counted from 1.")
     add_action(batch, _batch)
-    add_settings(batch, DataConfig, {"paths"})
+    add_settings(batch, DataConfig, DataConfig.LOCATIONS)
 
     check = views.add_parser("coordinates", help="Whether a few steps do as much at any width.")
     check.add_argument("--widths", metavar="A,B", type=numbers, default=[64, 128, 256, 512])
@@ -72,7 +72,7 @@ def _tokens(flags: Flags) -> None:
 def _batch(flags: Flags) -> None:
     from quillax.inspection.data import batch_of
 
-    rows = batch_of(flags.run, flags.step, DataConfig(**given(flags, DataConfig)).paths)
+    rows = batch_of(flags.run, flags.step, **given(flags, DataConfig))
     if flags.json:
         print_json({"step": flags.step, "rows": rows})
         return

@@ -16,6 +16,7 @@ class DataConfig(Settings):
     """What to read, and how it becomes tokens."""
 
     PREFIX = "data."
+    LOCATIONS = "paths", "targets", "validation", "validation_targets"
 
     paths: tuple[str, ...] = setting((), "Files, folders, globs, URLs or prepared folders.")
     targets: tuple[str, ...] = setting(
@@ -41,6 +42,11 @@ class DataConfig(Settings):
     def shares(self) -> list[float]:
         """Each source's share of the tokens."""
         return [weight / sum(self.weights) for weight in self.weights] or [1.0]
+
+    def locations(self, key: str) -> list[str]:
+        """What one of the `LOCATIONS` names. A fraction names nothing."""
+        value = getattr(self, key)
+        return list(value) if isinstance(value, tuple) else [value] * isinstance(value, str)
 
     def validate(self) -> None:
         try:

@@ -1,20 +1,17 @@
 """From messages to token ids, through a model's own template."""
 
 import datetime
-import functools
-import json
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from quillax.data.sandbox import rendered
 from quillax.data.tokenizer import RESERVED, Tokenizer, to_utf8
 from quillax.errors import InputError
 
 Message = Mapping[str, Any]
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-MAX_ADDED_CHARACTERS = 2**20
 
 # Half of a surrogate pair, which no cleaned text holds. The text is cut here before encoding.
 _CUT = "\udfff"
@@ -91,51 +88,16 @@ def chat_ids(
         }
         for each in messages
     ]
-    pieces = "".join(_rendered(tokenizer, safe, reply, date or datetime.datetime.now())).split(_CUT)
+    moment = date or datetime.datetime.now()
+    names = tokenizer.usage.names | {
+        "messages": safe,
+        "add_generation_prompt": reply,
+        "strftime_now": lambda layout: moment.strftime(layout),
+    }
+    given = sum(256 + 4 * len(message["content"]) for message in safe)
+    pieces = "".join(rendered(tokenizer.usage.chat_template, names, given)).split(_CUT)
     return [
         token
         for number, piece in enumerate(pieces)
         for token in tokenizer.encode_marked(piece, continues=number > 0)
     ]
-
-
-def _rendered(
-    tokenizer: Tokenizer, messages: Sequence[Message], reply: bool, date: datetime.date
-) -> Iterator[str]:
-    room = MAX_ADDED_CHARACTERS + sum(256 + 4 * len(message["content"]) for message in messages)
-    names = tokenizer.usage.names | {"strftime_now": lambda layout: date.strftime(layout)}
-    try:
-        template = _compiled(tokenizer.usage.chat_template)
-        for piece in template.generate(names, messages=messages, add_generation_prompt=reply):
-            if (room := room - len(piece)) < 0:
-                raise ValueError("it writes far more than it is given")
-            yield piece
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise InputError(f"The model's chat template failed: {error!s:.300}") from None
-
-
-def _product(a: Any, b: Any) -> Any:
-    """One repetition could fill the memory before any output is counted."""
-    sizes = (len(each) if isinstance(each, Sequence) else abs(each) for each in (a, b))
-    if math.prod(sizes) > MAX_ADDED_CHARACTERS:
-        raise ValueError("it writes far more than it is given")
-    return a * b
-
-
-@functools.lru_cache(8)
-def _compiled(source: str) -> Any:
-    """With the options, filters and functions that transformers gives a template."""
-    import jinja2.sandbox
-
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals["raise_exception"] = refuse
-    sandbox.intercepted_binops = frozenset(["*", "**"])
-    sandbox.binop_table |= {"*": _product, "**": lambda *_: refuse("it may not take powers")}
-    # transformers' own `generation` block only marks the assistant's text.
-    return sandbox.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation\b", r"\1with", source))

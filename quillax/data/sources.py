@@ -12,7 +12,16 @@ from upath import UPath
 
 from quillax.console import log
 from quillax.errors import InputError
-from quillax.files import DATA_MARKER, RUN_MARKER, SWEEP_MARKER, as_path, is_local, reading, shown
+from quillax.files import (
+    DATA_MARKER,
+    RUN_MARKER,
+    SWEEP_MARKER,
+    as_path,
+    is_local,
+    is_web,
+    reading,
+    shown,
+)
 
 Kind = Literal["text", "json", "parquet", "tokens"]
 
@@ -100,7 +109,7 @@ def apart_from(files: list[SourceFile], held_out: list[SourceFile]) -> list[Sour
 def _matches(location: str) -> list[UPath]:
     path = as_path(location)
     # A name with brackets in it means the file, if there is one.
-    if path.protocol.startswith("http") or not glob.has_magic(location) or path.exists():
+    if is_web(location) or not glob.has_magic(location) or path.exists():
         return [path]
     if is_local(path):
         names = glob.glob(os.path.expanduser(location), recursive=True)

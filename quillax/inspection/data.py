@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,12 @@ from quillax.config import DataConfig
 from quillax.data.batches import Batches
 from quillax.data.corpus import open_tokens
 from quillax.data.documents import sample_pieces
-from quillax.data.packed_corpus import open_data
 from quillax.data.sources import find
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.files import PathLike, shown
 from quillax.saved.run_folder import RunFolder
-from quillax.train.resume import check_same_data
+from quillax.train.recorded_data import recorded_corpus
 
 SAMPLE_BYTES = 2**24
 
@@ -64,14 +64,12 @@ def density(tokenizer: Tokenizer, path: str, config: DataConfig) -> Density:
     return Density(shown(path), characters, size, tokens, size / tokens, tokens / characters)
 
 
-def batch_of(run_folder: PathLike, step: int, paths: tuple[str, ...] = ()) -> list[Example]:
-    """What a run reads at a step. `paths` says where its data is, if that has moved."""
+def batch_of(run_folder: PathLike, step: int, **moved: Any) -> list[Example]:
+    """What a run reads at a step. `moved` are data settings that say where its data is now."""
     if not 1 <= step <= 10**12:
         raise InputError(f"step is {step:,}, but must be from 1 to 10^12.")
     run = RunFolder(run_folder).read()
-    moved = run.config.updated({"data": {"paths": paths or run.config.data.paths}})
-    corpus = open_data(moved, run.tokenizer)
-    check_same_data(corpus, run)
+    corpus = recorded_corpus(run, **moved)
     batches = Batches(corpus, run.config, run.history.position)
     tokens, targets = batches.at(step)
     examples = []

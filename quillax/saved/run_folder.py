@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import filelock
 import msgspec
 
-from quillax.config import Config
+from quillax.config import Config, DataConfig
 from quillax.data.position import Position
 from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer
 from quillax.data.vocabularies import load_tokenizer
@@ -129,11 +129,9 @@ class RunFolder:
         settings = run.config.to_dict()
         data = settings["data"]
         # Absolute, so that `inspect batch` and branches find the data from anywhere.
-        for key in "paths", "targets":
-            data[key] = [shown(as_path(path)) for path in data[key]]
-        for key in "validation", "validation_targets":
-            if isinstance(data[key], str):
-                data[key] = shown(as_path(data[key]))
+        for key in DataConfig.LOCATIONS:
+            if whole := [shown(as_path(path)) for path in run.config.data.locations(key)]:
+                data[key] = whole[0] if isinstance(data[key], str) else whole
         data["tokenizer"] = data["tokenizer"] and shown(data["tokenizer"])
         versions = {}
         for name in _RECORDED_PACKAGES:

@@ -16,6 +16,7 @@ from quillax.plugins import Allowed, check_allowed
 from quillax.presets import read_preset
 from quillax.saved.run_folder import Origin, RunFolder
 from quillax.train import resume
+from quillax.train.recorded_data import recorded_corpus, taken_from_record
 
 FINETUNING_ROW = 1024
 # AdamW's rates for fine-tuning. A wider model takes a smaller one, unless only adapters move.
@@ -32,16 +33,21 @@ def inherited(
     earlier = RunFolder(run_dir).existing_run()
     if not earlier and hub.is_foreign(parent):
         return finetuning(parent, run_dir, *layers)  # It has no recipe to hand down.
-    config = (earlier or RunFolder(parent).read()).config
+    run = earlier or RunFolder(parent).read()
     allowed = _with_those_typed(allow_plugin, layers)
-    for name in config.model.block, config.optimizer.name:
+    for name in run.config.model.block, run.config.optimizer.name:
         check_allowed(name, allowed, run_dir if earlier else parent)
-    if any("paths" in layer.get("data", ()) for layer in layers):
+    typed = {key.replace("-", "_") for layer in layers for key in layer.get("data", ())}
+    if "paths" in typed:
         layers = ({"data": {"weights": (), "targets": ()}}, *layers)
-    if any("validation" in layer.get("data", ()) for layer in layers):
+    if "validation" in typed:
         layers = ({"data": {"validation_targets": None}}, *layers)
     # Only the user's own settings say where anything is written or sent.
-    return config.updated({"train": dict.fromkeys(("tensorboard", "profile", "wandb"))}, *layers)
+    unsent = {"train": dict.fromkeys(("tensorboard", "profile", "wandb"))}
+    config = run.config.updated(unsent, *layers)
+    if taken_from_record(config.data, typed) and not earlier:  # Resuming checks it anyway.
+        recorded_corpus(run)
+    return config
 
 
 def finetuning(

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import shutil
+import subprocess
 
 import pytest
 
@@ -152,3 +153,38 @@ def test_a_closed_pipe_or_a_full_disk_gives_no_traceback():
 
     _, err = finish(start(*command, preexec_fn=fill_the_disk), 1)
     assert err == "quillax: [Errno 28] No space left on device\n"
+
+
+# Root may write anywhere, unless it gives that up.
+PLAIN_USER = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("generate locked/run --prompt=a --max-tokens=2", 0),
+        ("eval locked/run --data=locked/a.txt", 0),
+        ("export locked/run out", 0),
+        ("export locked/run locked/out", 2),
+        ("train locked/out --data=locked/a.txt", 2),
+        ("prepare locked/out --data=locked/a.txt", 2),
+        ("tokenizer train locked/out --data=locked/a.txt --vocab-size=260", 2),
+        ("generate locked/run --input=locked/a.jsonl --output=locked/out", 2),
+        ("sweep locked/out --data=locked/a.txt --grid=train.seed=0", 2),
+    ],
+)
+def test_a_read_only_folder_can_be_read_and_is_named_if_written(
+    command, status, tmp_path, trained_run, text_file
+):
+    locked = shutil.copytree(trained_run[0], tmp_path / "locked" / "run").parent
+    shutil.copy(text_file, locked / "a.txt")
+    write_lines(locked / "a.jsonl", [{"prompt": "a"}])
+    before = snapshot(locked)
+    for path in locked, *locked.rglob("*"):
+        path.chmod(0o555)
+    if subprocess.run([*PLAIN_USER, "test", "!", "-w", locked]).returncode:
+        pytest.skip("This user cannot be kept from writing.")
+    _, err = finish(start(*command.split(), cwd=tmp_path, through=PLAIN_USER), status)
+    assert not status or ("locked/out" in err and "Permission denied" in err)
+    assert "Traceback" not in err and snapshot(locked) == before

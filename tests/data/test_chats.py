@@ -96,6 +96,19 @@ def test_a_template_cannot_leave_its_sandbox(template, message):
         chat_ids(BYTES.used_with(chat_template=template), chat("a"))
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% set n = range(99999) %}{% for a in n %}{% for b in n %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) ~ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+    ],
+)
+def test_a_template_that_never_ends_is_stopped(template, monkeypatch):
+    monkeypatch.setattr("quillax.data.sandbox.MAX_SECONDS", 0.05)
+    with pytest.raises(quillax.InputError, match="runs for over"):
+        chat_ids(BYTES.used_with(chat_template=template), chat("a"))
+
+
 def test_a_template_that_writes_the_date_gives_training_the_same_tokens_every_day():
     template = "{{ strftime_now('%Y') }}{% for m in messages %}{{ m.content }}{% endfor %}"
     tokenizer = BYTES.used_with(chat_template=template)

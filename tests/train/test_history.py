@@ -13,6 +13,7 @@ from quillax.inspection.data import batch_of
 from tests.helpers import (
     assert_trees_close,
     fit,
+    free_port,
     losses,
     metrics,
     prose,
@@ -114,3 +115,27 @@ def test_a_parent_does_not_decide_where_metrics_go(tmp_path, trained_run):
     (parent / "quillax-run.json").write_text(json.dumps(record))
     train = quillax.inherited(parent, tmp_path / "new").train
     assert (train.wandb, train.tensorboard, train.profile) == (None, None, None)
+
+
+@pytest.mark.parametrize("key", ["paths", "validation"])
+@pytest.mark.parametrize("place", ["disk", "web"])
+def test_a_parent_cannot_choose_new_data(key, place, tmp_path, trained_run, text_file):
+    (private := tmp_path / "private.txt").write_text("not for training. " * 200)
+    location = str(private) if place == "disk" else f"http://127.0.0.1:{free_port()}/a.txt"
+    parent = shutil.copytree(trained_run[0], tmp_path / "parent")
+    record = json.loads((parent / "quillax-run.json").read_bytes())
+    record["settings"]["data"][key] = [location] if key == "paths" else location
+    (parent / "quillax-run.json").write_text(json.dumps(record))
+
+    cause = "other data" if place == "disk" else "only addresses that you give"
+    typed = {"paths": text_file} if key == "validation" else {}
+    with pytest.raises(quillax.InputError, match=cause):
+        quillax.inherited(parent, tmp_path / "new", {"data": typed})
+    with pytest.raises(quillax.InputError, match=cause):
+        batch_of(parent, 1, **typed)
+
+    own = {"paths": text_file, "validation": None}
+    assert quillax.inherited(parent, tmp_path / "new", {"data": own}).data.paths == (
+        str(text_file),
+    )
+    assert batch_of(parent, 1, **own) == batch_of(trained_run[0], 1)
