@@ -33,6 +33,7 @@ bench: $(VENV)/has-dev $(VENV)/has-parity
 	$(BIN)/python benchmarks/throughput.py --shape 6x384
 	$(BIN)/python benchmarks/throughput.py --shape gpt2-124m
 	$(BIN)/python benchmarks/wide.py
+	$(BIN)/python benchmarks/entry_points.py
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check

@@ -41,6 +41,15 @@ CASES = {
     "runs to compare": (50, "compare runs{n}"),
     "runs to report": (50, "report runs{n} --out {out}"),
     "words to inspect": (2, "inspect attention run --text '{words}' --out {out}"),
+    "words to tokenize": (2000, "inspect tokens run --text '{words}'"),
+    "neighbours": (10, "inspect neighbors run --text if --top {n}"),
+    "steps in, for a batch": (10**8, "inspect batch run --step {n}"),
+    "cells to run": (50, "sweep {out} {brief} --data.validation 0.01 --grid train.seed={seeds}"),
+    "rows to fit": (100, "fit points{n}.csv"),
+    "chats to tune on": (10_000, "finetune {out} --from run --data chats{n}.jsonl --train.steps 5"),
+    "questions": (1000, "eval run --task questions{n}.jsonl"),
+    "layers to export": (4, "export deep{n} {out} --format hf"),
+    "layers to export as GGUF": (4, "export deep{n} {out} --format gguf"),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -74,6 +83,13 @@ def make_inputs():
         for number, line in enumerate(lines[: 1000 * scale]):
             Path(f"files{1000 * scale}/{number}.txt").write_text(line, "utf-8")
         records("pairs", 10_000 * scale, lambda line: {"source": line, "target": line[::-1]})
+        records("chats", 10_000 * scale, lambda line: {"prompt": line[:9], "completion": line[9:]})
+        records("questions", 1000 * scale, lambda line: {"text": f"{line} x"})
+        sizes = [(10 ** (6 + n % 7 / 2), 10 ** (8 + n % 11 / 3), n) for n in range(100 * scale)]
+        rows = (f"{p},{t},{2 + 99 * p**-0.3 + 400 * t**-0.3 + n % 13 / 999}\n" for p, t, n in sizes)
+        Path(f"points{100 * scale}.csv").write_text("parameters,tokens,loss\n" + "".join(rows))
+        deep = f"--model.layers {4 * scale} --model.width 256 --train.batch-size 1"
+        quillax(f"train deep{4 * scale} --data text.txt --train.steps 1 {deep}")
         for count in 100 * scale, 1000 * scale:
             records("prompts", count, lambda line: {"prompt": line})
         for number in range(50 * scale):
@@ -91,7 +107,8 @@ with tempfile.TemporaryDirectory() as scratch:
         cells = []
         for n in count, 10 * count:
             brief = "--train.steps 5" + " --data text.txt" * ("data.paths" not in command)
-            values = {"seeds": ",".join(map(str, range(n))), "words": "if " * n, "brief": brief}
+            few = range(min(n, 20_000))
+            values = {"seeds": ",".join(map(str, few)), "words": "if " * len(few), "brief": brief}
             outcome = quillax(command.format(n=n, out=f"out{number}-{n}", **values))
             cells.append(f"{n:,}: {outcome.seconds:.1f} s, {outcome.peak_megabytes:,.0f} MB")
         print(name, *cells, sep=" | ", flush=True)

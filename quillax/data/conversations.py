@@ -75,10 +75,11 @@ def _messages(record: Any) -> Any:
 
 
 def _turn(turn: Any) -> Any:
-    if not isinstance(turn, dict) or "from" not in turn:
+    if not isinstance(turn, dict):
         return turn
-    role = _SPEAKERS.get(str(turn["from"]), turn["from"])
-    return {**turn, "role": role, "content": turn.get("value")}
+    who, content = ("from", "value") if "from" in turn else ("role", "content")
+    role = turn[who].strip().lower() if isinstance(turn.get(who), str) else None
+    return {**turn, "role": _SPEAKERS.get(role or "", role), "content": turn.get(content)}
 
 
 def examples(tokenizer: Tokenizer, messages: Sequence[Message], longest: int) -> Iterator[Example]:

@@ -39,6 +39,8 @@ def test_every_layout_gives_the_same_tokens(tmp_path):
         {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]},
         {"conversations": [{"from": who, "value": text} for who, text in turns]},
         {"system": "Be brief.", "instruction": "Add.", "input": "1 2", "output": "3", "text": "x"},
+        {"conversations": [{"from": f"{who.title()} ", "value": text} for who, text in turns]},
+        {"messages": [m | {"role": m["role"].upper()} for m in messages]},
         {"prompt": messages[:2], "completion": messages[2:]},
     ]
     paths = [write_lines(tmp_path / f"{n}.jsonl", [record]) for n, record in enumerate(records)]
