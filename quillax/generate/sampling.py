@@ -54,16 +54,21 @@ def sample(logits: Logits, rule: Rule, positions: Int[Array, " rows"]) -> Int[Ar
 
     def draw(key: Array, position: Array, logits: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
-        return jax.random.categorical(key, logits)
+        return logits + jax.random.gumbel(key, logits.shape)  # Its largest is a sample.
 
-    greedy, random = logits.argmax(axis=1), rule.temperature > 0
+    greedy, random = _first_largest(logits), rule.temperature > 0
 
     def drawn() -> Array:
-        return jnp.where(
-            random, jax.vmap(draw)(rule.key, positions, truncated(logits, rule)), greedy
-        )
+        noisy = jax.vmap(draw)(rule.key, positions, truncated(logits, rule))
+        return jnp.where(random, _first_largest(noisy), greedy)
 
     return jax.lax.cond(random.any(), drawn, lambda: greedy)
+
+
+def _first_largest(logits: Logits) -> Int[Array, " rows"]:
+    """`argmax`, which on a CPU is not vectorised. A row with a NaN gives token 0."""
+    is_lower = logits < logits.max(axis=1, keepdims=True)
+    return jnp.where(is_lower, logits.shape[1], jnp.arange(logits.shape[1])).min(axis=1)
 
 
 def truncated(logits: Logits, rule: Rule) -> Logits:

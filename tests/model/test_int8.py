@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import quillax
-from quillax.model.kernels import int8
+from quillax.model.kernels import int8, matmul
 
 
 @pytest.mark.parametrize("rows", [1, 5])
@@ -10,7 +10,7 @@ from quillax.model.kernels import int8
 def test_a_product_is_close_to_the_exact_one(rows, inputs):
     x, weight = (np.random.default_rng(n).normal(size=(n, inputs)) for n in (rows, 40))
     exact = x @ weight.T
-    error = int8.product(x, int8.quantized(weight)) - exact
+    error = int8.product(x, int8.quantized(weight), matmul.integers) - exact
     assert 1e-4 < np.linalg.norm(error) / np.linalg.norm(exact) < 0.015
 
 
@@ -18,7 +18,7 @@ def test_an_outlier_does_not_drown_the_other_channels():
     x, weight = np.random.default_rng(0).normal(size=(2, 32, 256))
     x[:, 3], weight[:, 3] = 100, 0
     exact = x @ weight.T
-    error = int8.product(x, int8.quantized(weight)) - exact
+    error = int8.product(x, int8.quantized(weight), matmul.integers) - exact
     assert np.linalg.norm(error) / np.linalg.norm(exact) < 0.07  # Plain rounding gives 0.23.
 
 

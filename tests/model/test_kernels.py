@@ -49,6 +49,23 @@ def test_float32_products_on_the_cpu(rows):
     assert_trees_close(actual, expected, 1e-6)
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+def test_one_row_gets_its_batchs_result_and_no_weight_is_copied(precision):
+    kernels, (rows, weight) = Kernels(precision), normal((2, 192), (520, 192))
+    weight = kernels.prepared(jnp.asarray(weight))
+
+    def repeated(row, weight, steps):
+        def step(_, last):
+            return kernels.matmul(row + 0 * last[:, :192], weight)
+
+        return jax.lax.fori_loop(0, steps, step, jnp.zeros((1, 520)))
+
+    program = kernels.jit(repeated, decodes=True).lower(rows[:1], weight, 2).compile()
+    together = kernels.jit(kernels.matmul)(rows, weight)
+    assert_trees_close(program(rows[:1], weight, 2), together[:1], 1e-5)
+    assert program.memory_analysis().temp_size_in_bytes < 520 * 192 / 4
+
+
 def test_the_compiler_leaves_a_models_products_in_bfloat16_on_a_cpu():
     model, ids = toy_model(Kernels("bfloat16"), layers=1, width=128), np.zeros((4, 32), np.int32)
     gradient = model.kernels.jit(jax.grad(lambda p: model.loss(p, Batch(Tokens(ids), ids))[0]))

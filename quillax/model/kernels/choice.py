@@ -110,8 +110,11 @@ class Kernels:
         float32_result: bool = False,
     ) -> Array:
         """By default `a @ b.T`, over the last two axes."""
+        streams = self.platform == "cpu" and form == "mk,nk" and a.shape[:-1] == (1,)
         if isinstance(b, int8.Quantized):
-            return int8.product(a, b)
+            return int8.product(a, b, matmul.streamed if streams else matmul.integers)
+        if streams and b.dtype == self.precision:  # As `prepared` leaves a weight.
+            return matmul.streamed(a.astype(b.dtype), b)
         if self.precision == "float32" or self._widens(a):
             return (matmul.float32_on_cpu if self.platform == "cpu" else matmul.float32)(a, b, form)
         if self.platform == "cpu":

@@ -6,6 +6,7 @@ as it was and spreads each outlier over a block of channels (QuaRot; Ashkboos et
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -31,10 +32,9 @@ def quantized(matrix: Float[Array, "rows inputs"]) -> Quantized:
     return Quantized(jnp.round(turned / scales[:, None]).astype(jnp.int8), scales)
 
 
-def product(x: Float[Array, "rows inputs"], weight: Quantized) -> Float[Array, "rows outputs"]:
+def product(
+    x: Float[Array, "rows inputs"], weight: Quantized, matmul: Callable[[Array, Array], Array]
+) -> Float[Array, "rows outputs"]:
     """Each row has its own scale, so it does not depend on the others."""
     values, scales = quantized(x)
-    if len(x) == 1:  # On a CPU, one row is slower than two.
-        values = jnp.concatenate([values, values])
-    sums = jnp.einsum("mk,nk->mn", values, weight.values, preferred_element_type=jnp.int32)
-    return sums[: len(x)] * scales[:, None] * weight.scales
+    return matmul(values, weight.values) * scales[:, None] * weight.scales

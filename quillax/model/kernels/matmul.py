@@ -40,10 +40,25 @@ def float32_on_cpu(a: Array, b: Array, form: Form = "mk,nk") -> Array:
     return jax.lax.optimization_barrier(b @ columns).T[: len(a)]
 
 
+def streamed(a: Array, b: Array) -> Array:
+    """`a @ b.T` for one row on a CPU, in float32.
+
+    XLA's product repacks `b` on every call. With the options for decoding, this is instead one loop
+    that reads each weight once, and widens it in a register.
+    """
+    # Tied to `a`, or the widening would be moved out of the decoding loop.
+    a, b = jax.lax.optimization_barrier((a.astype(jnp.float32), b))
+    return jax.lax.optimization_barrier(jnp.sum(b.astype(jnp.float32) * a, axis=1))[None]
+
+
 def by_cache(a: Array, cache: Array) -> Array:
     """`a @ cache` in the cache's type. It is too large to convert or copy for every token."""
     a = jax.lax.optimization_barrier(a.astype(cache.dtype))
     return _product(a, cache, "mk,kn", jnp.float32, "highest" if a.dtype == jnp.float32 else None)
+
+
+def integers(a: Array, b: Array) -> Array:
+    return _product(a, b, "mk,nk", jnp.int32)
 
 
 def bfloat16(

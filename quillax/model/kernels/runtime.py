@@ -34,7 +34,12 @@ def compiler_options(
         return {}
     # Higher levels take up to five times as long to compile, and run no faster.
     options: dict[str, Any] = {"xla_backend_optimization_level": 0 if once else 1}
-    if tiny:
+    options["xla_cpu_prefer_vector_width"] = 512  # Or the widest that there is.
+    if decodes:
+        # Sums then fuse with what they add up, as `matmul.streamed` needs.
+        options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    elif tiny:
         # Ready-made elementwise kernels halve the compile time. Larger models run a tenth
         # slower with them, and they fail on the layouts that collectives leave.
         kinds = (f"LIBRARY_FUSION_TYPE_{kind}" for kind in ("INDIVIDUAL_DOT", "REDUCE", "ELTWISE"))
