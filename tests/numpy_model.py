@@ -67,6 +67,8 @@ def numpy_hidden(model, params, ids, source=None, seen=None):
                 )
                 shares[t] = odds / odds.sum()
             heads.append(shares @ v)
+            if config.attention_gate and ids is not None:
+                heads[-1] *= 2 / (1 + np.exp(-x[:, :16] @ weights["gate"][number, :, None]))
             if seen is not None:
                 seen.append(shares)
         return linear(np.concatenate(heads, axis=1), weights, "output")
@@ -91,6 +93,11 @@ def numpy_hidden(model, params, ids, source=None, seen=None):
             pairs = zip(map(int, ids), [-1, *map(int, ids)], strict=False)
             rows = [murmur(murmur(own) + before + 1) % config.bigrams for own, before in pairs]
             x = x + 0.3 * params["bigram_embedding"][rows]
+        for t in range(len(ids) * config.matches):
+            reach = min(config.window or config.context, config.context) - 4
+            length, follower = longest_match(list(ids[: t + 1]), max(1, reach))
+            found = params["match_gain"][length] * params["match_embedding"][follower]
+            x[t] += 0.3 * (found * (length > 0) + params["match_bias"][length])
         if config.positions == "learned":
             x = x + weights["positions"]["embedding"][: len(ids)]
         if config.positions == "sinusoidal":
@@ -109,6 +116,14 @@ def numpy_hidden(model, params, ids, source=None, seen=None):
 
     memory = None if source is None else stack(source, params["encoder"], False)
     return stack(ids, params, config.architecture != "encoder", memory)
+
+
+def longest_match(ids, reach):
+    for length in 4, 3, 2, 1:
+        for at in reversed(range(max(length, len(ids) - reach), len(ids))):
+            if ids[at - length : at] == ids[-length:]:
+                return length, ids[at]
+    return 0, 0
 
 
 def murmur(x):

@@ -55,6 +55,12 @@ class ModelConfig(Settings):
     bigrams: Size | None = setting(
         None, "Rows in a hashed table of embeddings for pairs of tokens. It cannot be exported."
     )
+    matches: bool = setting(
+        False, "Embed what followed the latest tokens when they last came. It cannot be exported."
+    )
+    attention_gate: bool = setting(
+        False, "Let each token turn each head's output up or down. It cannot be exported."
+    )
     bias: Literal["none", "qkv", "attention", "all"] = setting(
         "none", "Which of the blocks' linear layers have a bias."
     )
@@ -85,6 +91,10 @@ class ModelConfig(Settings):
     @property
     def is_causal(self) -> bool:
         return self.architecture != "encoder"
+
+    @property
+    def reads_earlier_ids(self) -> bool:
+        return bool(self.bigrams or self.matches)
 
     @property
     def has_absolute_positions(self) -> bool:
@@ -148,8 +158,8 @@ class ModelConfig(Settings):
             raise InputError("model.rope-bands takes two wavelengths, the shorter one first.")
         if self.block is not None and not is_import_path(self.block):
             raise InputError(f"model.block cannot be {self.block!r:.80}. Write my_package:Block.")
-        if self.bigrams:
-            self.require("model.bigrams", "decoder")
+        if self.reads_earlier_ids:
+            self.require("model.bigrams" if self.bigrams else "model.matches", "decoder")
         if self.block and self.value_embeddings:
             raise InputError("model.value-embeddings is for the stock block, not for model.block.")
         if self.lora_rank > self.width:

@@ -118,11 +118,12 @@ class Scorer:
         source: Stream | PackedRows | Iterable[np.ndarray],
         stride: int | None = None,
         report: Callable[[int], None] = lambda _: None,
+        most_batches: int | None = None,
     ) -> Score:
         """`source` is packed rows, or tokens in order with end-of-text between documents."""
         batches = self._batches(source, stride or self.context)
         return totalled(
-            batches,
+            itertools.islice(batches, most_batches),
             lambda batch: self._loss(params, self._placed(batch))[0],
             self.tokenizer,
             report,

@@ -38,6 +38,8 @@ _STOCK = (
     "key_shift",
     "value_embeddings",
     "bigrams",
+    "matches",
+    "attention_gate",
 )
 _ALWAYS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _QWEN = _ALWAYS | {"num_key_value_heads": 32, "max_position_embeddings": 32_768}

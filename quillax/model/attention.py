@@ -1,6 +1,7 @@
 """Self-attention and cross-attention. The formula is `shares` in kernels/attention.py."""
 
 import flax.linen as nn
+import jax.numpy as jnp
 
 from quillax.model.cache import LayerCache
 from quillax.model.kernels import Mask
@@ -8,6 +9,8 @@ from quillax.model.layers import Part, Stream
 from quillax.model.positions import SCHEMES, Heads, Rotate
 from quillax.model.shift import shifted_keys
 from quillax.model.source import Source
+
+GATE_CHANNELS = 16
 
 
 class Attention(Part):
@@ -22,16 +25,22 @@ class Attention(Part):
     ) -> tuple[Stream, LayerCache | None]:
         """`values` are the tokens' value embeddings, if the model has them."""
         q, k = (rotate(_heads(self, name, x)) for name in ("query", "key"))
-        if values is not None:
-            x += values * self.weight("value_gain", {"channels": self.config.width}, mean=1.0)
-        v = _heads(self, "value", x)
+        gain = {"channels": self.config.width}
+        valued = x if values is None else x + values * self.weight("value_gain", gain, mean=1.0)
+        v = _heads(self, "value", valued)
         if cache is not None:
             k, v = cache = cache.written(k, v, mask.queries.positions)
         if self.config.key_shift:
             k = shifted_keys(k, mask.keys)
         bias = SCHEMES[self.config.positions](self.config, name="positions").bias(q)
         y = self.kernels.attention(q, k, v, mask, bias, cached=cache is not None)
-        return _joined(self, y), cache
+        return _joined(self, y * self._gates(x) if self.config.attention_gate else y), cache
+
+    def _gates(self, x: Stream) -> Heads:
+        """From 0 to 2, so a head that has nothing to say can be silent."""
+        x = x[..., :GATE_CHANNELS]
+        weight = self.weight("gate", {"heads": self.config.heads, "channels": x.shape[2]})
+        return 2 * nn.sigmoid(jnp.einsum("bsc,hc->bhs", x, weight, precision="highest"))[..., None]
 
 
 class CrossAttention(Part):

@@ -43,7 +43,7 @@ class Cache(NamedTuple):
         )
         segments, ids = (
             jnp.zeros((batch, slots), jnp.int32) if is_needed else None
-            for is_needed in (config.has_source, config.bigrams)
+            for is_needed in (config.has_source, config.reads_earlier_ids)
         )
         return cls(layers, jnp.full((batch, slots), PADDING, jnp.int32), segments, ids)
 

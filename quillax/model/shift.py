@@ -1,12 +1,9 @@
-"""Two short cuts to the token before, which attention alone is slow to learn."""
+"""A short cut to the token before, which attention alone is slow to learn."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Shaped
 
-from quillax.batch import Tokens
-from quillax.model.cache import Cache
 from quillax.model.kernels import Mask, Places
-from quillax.model.layers import hashed
 from quillax.model.positions import Heads
 
 
@@ -17,20 +14,10 @@ def shifted_keys(keys: Heads, places: Places) -> Heads:
     """
     size = keys.shape[3]
     is_slow = jnp.arange(size) % -(-size // 2) >= size // 4
-    return jnp.where(is_slow, _previous(keys, places), keys)
+    return jnp.where(is_slow, previous(keys, places), keys)
 
 
-def bigram_hashes(tokens: Tokens, mask: Mask, cache: Cache | None) -> Int[Array, "batch sequence"]:
-    """Of each token with the one before. A cache must already hold these tokens' ids."""
-    ids = tokens.ids if cache is None else cache.ids
-    assert ids is not None
-    before = _previous(ids[:, None, :, None] + 1, mask.keys)[:, 0, :, 0]
-    if cache is not None:
-        before = jnp.take_along_axis(before, mask.queries.positions % ids.shape[1], axis=1)
-    return hashed(hashed(jnp.uint32(tokens.ids)) + jnp.uint32(before))
-
-
-def _previous(x: Shaped[Array, "batch heads tokens n"], places: Places) -> Array:
+def previous(x: Shaped[Array, "batch heads tokens n"], places: Places) -> Array:
     """What the token before has, and zero for the first of a sequence."""
     positions, segments, trunks = places
     if trunks is None:

@@ -14,13 +14,11 @@ from quillax.errors import InputError
 from quillax.model.cache import Cache, with_places, with_values
 from quillax.model.kernels import Kernels, Mask, Places
 from quillax.model.layers import Part, Stream, unit_rms
-from quillax.model.shift import bigram_hashes
+from quillax.model.recent import Recent
 from quillax.model.source import paired
 from quillax.model.stack import Stack, folded
 
 Params = dict[str, Any]
-
-BIGRAM_GAIN = 0.3
 
 
 class Transformer(Part):
@@ -75,13 +73,12 @@ class Transformer(Part):
         stack = Stack(config, self.kernels, self.remat)
         nn.share_scope(self, stack)
         x, values = self._embedded(table, tokens)
-        if config.bigrams:
+        if config.reads_earlier_ids:
             if cache is not None and cache.ids is not None:
                 cache = cache._replace(ids=with_values(cache.ids, tokens.ids, positions))
-            pairs = self.weight(
-                "bigram_embedding", {"bigrams": config.bigrams, "width": config.width}
-            )
-            x += BIGRAM_GAIN * pairs[bigram_hashes(tokens, mask, cache) % config.bigrams]
+            recent = Recent(config, self.kernels)
+            nn.share_scope(self, recent)
+            x += recent(tokens.ids, mask, cache and cache.ids, shape)
         return stack(x, positions, mask, cache, dropout_keys, source=source, values=values)
 
     def _embedded(self, table: Array, tokens: Tokens) -> tuple[Stream, Stream | None]:

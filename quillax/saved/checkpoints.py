@@ -42,7 +42,7 @@ def orbax() -> Any:
 
 
 @jax.jit
-def _checksums(tree: Tree) -> jax.Array:
+def checksums(tree: Tree) -> jax.Array:
     """Each array's bits, summed modulo 2^32, which no sharding can change."""
     return jnp.stack([leaf.view(jnp.uint32).sum() for leaf in jax.tree.leaves(tree)])
 
@@ -59,7 +59,7 @@ class Checkpoints:
         """Return once `tree` is copied off the devices. `wait` says whether it was written."""
         self.wait()
         cluster.on_first(self.run.check_owner)
-        sums = _checksums(tree)
+        sums = checksums(tree)
         try:
             if is_local(self.folder):
                 target = Path(self.folder.path, str(step))
@@ -167,7 +167,7 @@ class Checkpoints:
 
 
 def _mismatch(tree: Tree, record: _Record) -> str:
-    sums = zip(_names(tree), _checksums(tree).tolist(), strict=True)
+    sums = zip(_names(tree), checksums(tree).tolist(), strict=True)
     wrong = (name for name, found in sums if found != record.checksums.get(name))
     return next((f"{name} does not match its checksum" for name in wrong), "")
 

@@ -17,7 +17,7 @@ from quillax.model.transformer import Transformer
 from quillax.train.metrics import Row
 from quillax.train.plan import Plan
 
-SAMPLE = Sampling(max_tokens=200, temperature=0.8, seed=0, no_speculation=True)
+SAMPLE = Sampling(temperature=0.8, seed=0, no_speculation=True)
 
 
 class Validator:
@@ -39,6 +39,11 @@ class Validator:
             for name, loss in row["val_loss_by_source"].items():
                 log.info(f"  {name}: {loss:.4f}")
         return row
+
+    def rehearse(self, params: Params) -> None:
+        """Compile what validation needs, by scoring one batch."""
+        for source in self.held_out[:1]:
+            self.scorer.score(params, source.tokens, most_batches=1)
 
     def at_contexts(
         self, params: Params, contexts: Sequence[int], check: Callable[[], None]
@@ -64,9 +69,11 @@ class Validator:
         return Score.mixed(scores, [source.weight for source in self.held_out]), scores
 
 
-def sample(model: Transformer, tokenizer: Tokenizer, params: Params) -> str:
+def sample(model: Transformer, tokenizer: Tokenizer, params: Params, tokens: int = 200) -> str:
     programs = Programs(
         model.clone(kernels=replace(model.kernels, once=True, float8=False)), tokenizer, params
     )
-    job = Job(tokenizer, model.config, tokenizer.encode("\n")[-1:], SAMPLE)
+    job = Job(
+        tokenizer, model.config, tokenizer.encode("\n")[-1:], replace(SAMPLE, max_tokens=tokens)
+    )
     return next(Engine(programs).in_order([job])).completion().text

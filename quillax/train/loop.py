@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import time
+from concurrent.futures import Future, wait
 from typing import Any
 
 import jax
+import numpy as np
 
 from quillax import cluster
 from quillax.config import Config, OptimizerConfig
@@ -15,7 +17,7 @@ from quillax.errors import DivergedError, Stopped
 from quillax.model import Transformer, flops_per_token, parameter_count
 from quillax.model.kernels import PROGRAMS_KEPT
 from quillax.model.kernels.runtime import release_free_memory
-from quillax.saved.checkpoints import Checkpoints, orbax
+from quillax.saved.checkpoints import Checkpoints, checksums, orbax
 from quillax.saved.run_folder import Run, RunFolder, TrainResult
 from quillax.train import assess
 from quillax.train.feeder import Feeder
@@ -32,6 +34,7 @@ from quillax.train.step import (
 )
 
 PROFILED_STEPS = range(3, 6)  # Counted from this process's first.
+MOST_BYTES_TO_REHEARSE = 2**27
 
 
 def step_program(config: Config, plan: Plan) -> Any:
@@ -54,6 +57,7 @@ class Loop:
         self.feeder, self.validate = Feeder(batches, plan), assess.Validator(plan, batches.corpus)
         self.checkpoints = Checkpoints(folder, run.config.train.keep, run.config.train.keep_every)
         self.stop = StopRequest()
+        self.samples = run.config.model.is_causal and not batches.is_packed
 
     def train(self, last_step: int) -> TrainResult:
         with self.stop, contextlib.ExitStack() as cleanup:
@@ -67,6 +71,8 @@ class Loop:
             if step == 0 and self.run.history.origin:
                 self.validate(self.state.params, step, self.stop.check)  # What to improve on.
             if step < last_step:
+                self.rehearsal = self._rehearse()
+                cleanup.callback(wait, self.rehearsal)
                 try:
                     step, row = last_step, self._steps(program, step, last_step)
                 except DivergedError as error:
@@ -122,6 +128,7 @@ class Loop:
 
     def _validate_into(self, row: Row) -> int:
         """Returns the signal that cut the validation short, if one did."""
+        wait(self.rehearsal)
         batches = self.feeder.batches
         names = (source.name for source in batches.corpus.sources)
         row["epochs_by_source"] = dict(zip(names, batches.epochs(row["step"]), strict=True))
@@ -151,6 +158,22 @@ class Loop:
         in_background(orbax)  # Now that tracing is over, the interpreter is free.
         return lowered.compile()
 
+    def _rehearse(self) -> list[Future[None]]:
+        """A small model's steps leave cores idle, which can compile all that comes after them."""
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state))
+        if jax.device_count() > 1 or size > MOST_BYTES_TO_REHEARSE:
+            return []
+        # The next step uses up the state itself.
+        state = jax.tree.map(lambda x: jax.device_put(np.array(x), x.sharding), self.state)
+
+        def rehearse() -> None:
+            self.validate.rehearse(state.params)
+            checksums(state._asdict())
+            if self.samples:
+                assess.sample(self.plan.model, self.run.tokenizer, state.params, tokens=1)
+
+        return [in_background(rehearse)]
+
     def _restore_or_start(self) -> tuple[int, TrainState]:
         if restored := self.checkpoints.restore(self.plan.state._asdict()):
             log.info(f"Resuming from step {restored[0]}.")
@@ -171,7 +194,7 @@ class Loop:
             val_bits_per_byte=row.get("val_bits_per_byte"),
             tokens_per_second=self.monitor.tokens_per_second,
             sample=assess.sample(model, self.run.tokenizer, params)
-            if finished and model.config.is_causal and not self.feeder.batches.is_packed
+            if finished and self.samples
             else None,
             val_loss_by_context=self.validate.at_contexts(params, contexts, self.stop.check),
         )

@@ -29,7 +29,9 @@ def test_packed_and_shared_prompts_score_as_they_do_alone(random_model):
 
 
 def test_the_token_before_an_ending_is_the_shared_prompts_last(tmp_path):
-    model, params = random_run(tmp_path / "run", key_shift=True, bigrams=101, context=64)
+    model, params = random_run(
+        tmp_path / "run", key_shift=True, bigrams=101, matches=True, context=64
+    )
     lm = quillax.load(tmp_path / "run", "float32")
     lm.reference = lambda ids: numpy_logits(model, params, ids)
     pairs = [("a question", ending) for ending in (" with", " two", " or three endings")]

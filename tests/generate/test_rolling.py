@@ -17,7 +17,9 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def lm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rolling") / "run"
-    model, params = random_run(folder, window=WINDOW, context=CONTEXT, key_shift=True, bigrams=101)
+    model, params = random_run(
+        folder, window=WINDOW, context=CONTEXT, key_shift=True, bigrams=101, matches=True
+    )
     loaded = quillax.load(folder, "float32")
     loaded.reference = lambda ids: numpy_logits(model, params, ids)
     return loaded

@@ -32,10 +32,12 @@ VARIANTS = {
     "sinusoidal": {"positions": "sinusoidal", "mlp": "relu", "tie_embeddings": True},
     "encoder": {"architecture": "encoder", "positions": "relative", "window": 9},
     "shifted, valued": {"key_shift": True, "value_embeddings": True, "bigrams": 101, "kv_heads": 2},
+    "matched, gated": {"matches": True, "attention_gate": True, "kv_heads": 2, "window": 15},
     "adapted": {"lora_rank": 3, "lora_alpha": 1},
     "scanned": {"layers": 13, "width": 16, "heads": 2},
 }
 IDS = np.random.default_rng(0).integers(0, 259, (2, 24))
+IDS[0] = np.random.default_rng(0).choice([0, 7, 258], 24, p=[0.6, 0.3, 0.1])  # Full of repeats.
 
 
 def compiled(model):
@@ -90,6 +92,7 @@ def test_the_future_cannot_affect_the_past():
         "relative, mixed",
         "sinusoidal",
         "shifted, valued",
+        "matched, gated",
     ],
 )
 def test_cached_decoding_equals_a_full_pass(name):
@@ -110,7 +113,7 @@ def test_cached_decoding_equals_a_full_pass(name):
 
 
 def test_packed_documents_do_not_see_each_other():
-    model = toy_model(key_shift=True, bigrams=101)
+    model = toy_model(key_shift=True, bigrams=101, matches=True)
     params = random_params(model)
     positions, segments = np.r_[0:9, 0:15][None], np.repeat([1, 2], [9, 15])[None]
     logits, _ = compiled(model)(params, Tokens(IDS[:1], positions, segments))

@@ -32,7 +32,8 @@ VARIANTS = {
     "deep gpt2": SHAPE | GPT2 | {"layers": 13, "width": 32},
     "relative": SMALL | {"positions": "relative", "norm_place": "post", "mlp": "relu2"},
     "alibi": SMALL
-    | {"positions": "alibi", "window": 9, "bigrams": 64, "global_every": 2, "context": 128},
+    | {"positions": "alibi", "window": 9, "global_every": 2, "context": 128}
+    | {"bigrams": 64, "matches": True, "attention_gate": True},
     "encoder": SMALL | {"architecture": "encoder", "positions": "sinusoidal"},
     "paired": SMALL
     | {"architecture": "encoder-decoder", "key_shift": True, "value_embeddings": True},
