@@ -13,6 +13,7 @@ parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("text", help="One file to train on.")
 parser.add_argument("--validation", default=0.1, help="A file. By default, the last tenth.")
 parser.add_argument("--vocab-size", help="Train a tokenizer first, and count its time.")
+parser.add_argument("--sample-bytes", default="1e7", help="Of text for that tokenizer.")
 parser.add_argument("--torch-python", default=sys.executable, help="Has torch and transformers.")
 parser.add_argument("--peer", help="A shell command to time instead, such as nanochat's own.")
 parser.add_argument("--python", nargs="+", default=[sys.executable], help="Each has Quillax.")
@@ -34,7 +35,8 @@ def trained(python, *settings):
     with tempfile.TemporaryDirectory() as scratch:
         if flags.vocab_size:
             command = python, "-m", "quillax", "tokenizer", "train", scratch
-            seconds = run(*command, *data, "--vocab-size", flags.vocab_size).seconds
+            sizes = "--vocab-size", flags.vocab_size, "--sample-bytes", flags.sample_bytes
+            seconds = run(*command, *data, *sizes).seconds
             data += ["--data.tokenizer", scratch]
         held_out = "--data.validation", flags.validation
         outcome = quillax("train", *data, *held_out, *settings, *extra, python=python)

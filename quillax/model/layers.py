@@ -1,5 +1,6 @@
 """The small parts: linear layers, norms and dropout."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -36,8 +37,7 @@ class Part(nn.Module):
             sizes = tuple(shape.values())
             if not std:
                 return jnp.full(sizes, mean)
-            reach = std * 3**0.5
-            return jax.random.uniform(key, sizes, minval=mean - reach, maxval=mean + reach)
+            return mean + std * 3**0.5 * ((_noise(key, sizes) >> 8) / 2**23 - 1)  # Uniform.
 
         return self.stored(name, nn.with_partitioning(initial, tuple(shape)))
 
@@ -76,12 +76,15 @@ class Part(nn.Module):
         """Each row has its own key, so its mask is the same however the batch is split."""
         if keys is None or not self.config.dropout:
             return x
-        # A hash of each place is several times cheaper than JAX's generator, and fuses.
-        seeds = jax.random.key_data(jax.vmap(jax.random.fold_in, (0, None))(keys, site))
-        places = jnp.arange(x[0].size, dtype=jnp.uint32).reshape(x.shape[1:])
-        noise = hashed(hashed(places + seeds[:, :1, None]) ^ seeds[:, 1:2, None])
+        noise = jax.vmap(lambda key: _noise(jax.random.fold_in(key, site), x.shape[1:]))(keys)
         rate = self.config.dropout
         return jnp.where(noise >= jnp.uint32(int(rate * 2**32)), x / (1 - rate), 0)
+
+
+def _noise(key: Array, shape: tuple[int, ...]) -> Array:
+    """32 random bits at each place. JAX's generator is slower to compile and to run."""
+    seeds, places = jax.random.key_data(key), jnp.arange(math.prod(shape), dtype=jnp.uint32)
+    return hashed(hashed(places.reshape(shape) + seeds[0]) ^ seeds[1])
 
 
 def hashed(x: Array) -> Array:

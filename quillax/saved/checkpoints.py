@@ -179,5 +179,7 @@ def _names(tree: Tree) -> list[str]:
 
 def _cause(error: BaseException) -> str:
     """TensorStore's messages quote long paths, and end in pages of bracketed detail."""
+    while error.__cause__:  # Orbax wraps them in one that says less.
+        error = error.__cause__
     text = re.sub(r'"/[^"]*/([^"/]+/?)"', r'"\1"', str(error) or type(error).__name__)
     return re.split(r" \[(?!OS error)|\n", text)[0][:600]

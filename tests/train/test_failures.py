@@ -105,6 +105,7 @@ def test_a_damaged_checkpoint_is_reported_and_passed_over(
     fit(tmp_path, text_file, train={"save_every": 5})
     notes = capsys.readouterr().err
     assert "damaged checkpoint of step 10" in notes and "Resuming from step 5." in notes
+    assert "bound method" not in notes
     assert sorted(os.listdir(tmp_path / "checkpoints")) == [
         "10",
         "10.json",
@@ -132,9 +133,22 @@ def test_a_failed_save_is_fatal_and_loses_nothing(tmp_path, text_file):
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (7000, 7000))
     _, err = finish(process, 1)
     assert f"Could not save step 20 in {tmp_path}" in err and "File too large" in err
-    assert "The newest good step is 5." in err
+    assert "The newest good step is 5." in err and "Traceback" not in err
     jax.tree.map(np.testing.assert_array_equal, saved_state(tmp_path), before)
     assert "Resuming from step 5." in finish(start(*flags))[1]
+
+
+@pytest.mark.slow
+def test_a_compiled_program_that_was_cut_short_is_replaced(tmp_path, trained_run):
+    def embed():
+        command = "embed", trained_run[0], "--text=a"
+        return finish(start(*command, env={"QUILLAX_CACHE": str(tmp_path)}))
+
+    expected = embed()
+    entry = max(tmp_path.glob("compiled/*-cache"), key=os.path.getsize)
+    os.truncate(entry, 100)
+    entry.with_name(entry.name.replace("-cache", "-atime")).unlink()
+    assert embed() == expected and entry.stat().st_size > 100
 
 
 def test_a_failure_in_the_background_stops_the_run(tmp_path, text_file):

@@ -46,13 +46,18 @@ def trains_and_generates(run, text_file):
     assert len(json.loads(reply.splitlines()[-1])["token_ids"]) == 5
 
 
-def test_git_on_this_python(install, tmp_path, text_file, shell):
+def test_a_wheel_on_this_python(install, wheel, text_file):
+    trains_and_generates(install(wheel), text_file)
+
+
+@pytest.mark.parametrize("python", [sys.executable, OLDEST], ids=["this", "oldest"])
+def test_git(install, tmp_path, text_file, shell, python):
     shutil.copytree(ROOT / "quillax", (clone := tmp_path / "clone") / "quillax")
     for name in "pyproject.toml", "README.md", ".gitignore":
         shutil.copy(ROOT / name, clone)
     for words in "init", "add .", "-c user.name=test -c user.email=test commit -m test":
         shell("git", *words.split(), cwd=clone)
-    trains_and_generates(install(f"git+{clone.as_uri()}"), text_file)
+    trains_and_generates(install(f"git+{clone.as_uri()}", python=python), text_file)
     (package,) = tmp_path.glob("env/lib/*/site-packages/quillax")
     assert (package / "py.typed").exists() and (package / "report/page.html").exists()
 

@@ -1,10 +1,12 @@
 """How XLA and the process are best set up for the devices at hand."""
 
+import contextlib
 import ctypes
 import functools
 import glob
 import importlib.util
 import os
+from pathlib import Path
 from platform import libc_ver
 from typing import Any
 
@@ -52,7 +54,8 @@ def compiler_options(
 def set_up() -> None:
     """Process-wide settings. They work best before JAX first looks at its devices."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        _drop_half_written(folder := cache_folder() / "compiled")
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", COMPILE_CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
     on_cpu = jax.config.values["jax_platforms"] == "cpu" or not has_accelerator_plugin()
@@ -63,6 +66,15 @@ def set_up() -> None:
         jax.config.update("jax_cpu_enable_async_dispatch", False)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def _drop_half_written(folder: Path) -> None:
+    """JAX never replaces an entry that a kill or a full disk cut short. It has no time stamp."""
+    with contextlib.suppress(OSError):  # There may be no cache yet, or a read-only one.
+        names = set(os.listdir(folder))
+        for name in names:
+            if name.endswith("-cache") and name.removesuffix("cache") + "atime" not in names:
+                (folder / name).unlink(missing_ok=True)
 
 
 def release_free_memory() -> None:
