@@ -41,7 +41,7 @@ def serve(count, **options):
 CASES = {
     "encode, characters": (10**6, lambda n: lm.tokenizer.encode((text * 20)[:n])),
     "decode, tokens": (10**6, lambda n: lm.tokenizer.decode([97] * n)),
-    "logits, tokens": (400, lambda n: lm.logits([97] * n)),
+    "logits, calls": (100, lambda n: [lm.logits([97] * (1 + k % 128)) for k in range(n)]),
     "next_tokens, calls": (100, lambda n: [lm.next_tokens(line) for line in lines(n)]),
     "generate, calls": (100, lambda n: [lm.generate(line, max_tokens=16) for line in lines(n)]),
     "generate, prompts": (1000, lambda n: lm.generate(lines(n), max_tokens=16, ignore_eos=True)),
