@@ -64,6 +64,8 @@ def test_one_row_gets_its_batchs_result_and_no_weight_is_copied(precision):
     together = kernels.jit(kernels.matmul)(rows, weight)
     assert_trees_close(program(rows[:1], weight, 2), together[:1], 1e-5)
     assert program.memory_analysis().temp_size_in_bytes < 520 * 192 / 4
+    slower = r"%(ynn_fusion|reduce-window)\S* = f32\[520"
+    assert not re.search(slower, program.as_text())
 
 
 def test_the_compiler_leaves_a_models_products_in_bfloat16_on_a_cpu():
