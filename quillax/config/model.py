@@ -110,6 +110,20 @@ class ModelConfig(Settings):
     def window_of(self, layer: int) -> int | None:
         return None if self.global_every and (layer + 1) % self.global_every == 0 else self.window
 
+    def attention_flops(self, length: int) -> int:
+        """For each token in rows of this length, forward and backward. Masked keys do not count."""
+        reaches = (min(length, self.window_of(layer) or length) for layer in range(self.layers))
+        # The keys on one side of a query, on average: half the row, if there is no window.
+        one_side = sum(reach * (1 - reach / (2 * length)) for reach in reaches)
+        keys = {
+            "decoder": one_side,
+            "encoder": 2 * one_side,
+            # An encoder, a decoder, and cross-attention over the whole source.
+            "encoder-decoder": 3 * one_side + self.layers * length,
+        }[self.architecture]
+        # Two matmuls, for the scores and the values, at 6 FLOPs a channel each.
+        return round(12 * keys * self.heads * self.head_size)
+
     def require(self, what: str, *architectures: Architecture) -> None:
         if self.architecture not in architectures:
             raise InputError(

@@ -104,25 +104,31 @@ def parameter_count(model: Transformer) -> int:
     return sum(jax.tree.leaves(map_weights(count, model)))
 
 
-def flops_per_token(model: Transformer, length: int | None = None) -> int:
-    """Forward and backward: 6 x parameters in products, plus attention.
+def flops_per_token(
+    model: Transformer, length: int | None = None, *, freeze_embeddings: bool = False
+) -> int:
+    """The forward and backward passes' matmuls, without recomputation.
 
-    A token of an encoder-decoder is one of the source and one of the target.
+    A weight costs 2 FLOPs in the forward pass, 2 for its input's gradient, and 2 for its own unless
+    it is frozen. A token of an encoder-decoder is one of the source and one of the target.
     """
-    config, length = model.config, length or model.config.context
+    config = model.config
 
-    def multiplied(weight: Weight) -> int:
-        return (weight.is_matrix and "layers" in weight.axes) * math.prod(weight.shape)
+    def in_blocks(weight: Weight) -> int:
+        if not (weight.is_matrix and "layers" in weight.axes):
+            return 0
+        size = math.prod(weight.shape)
+        if weight.is_adapter or not config.lora_rank:
+            return 6 * size
+        if weight.name.endswith(("attention.query", "attention.key", "attention.value")):
+            # Nothing before the first layer is trained, so its input needs no gradient.
+            return 4 * size - 2 * size // config.layers
+        return 4 * size
 
-    weights = sum(jax.tree.leaves(map_weights(multiplied, model)))
-    # Twice the keys that a query sees on average, in a causal layer.
-    reaches = (min(length, config.window_of(layer) or length) for layer in range(config.layers))
-    keys = sum(reach * (2 * length - reach) // length for reach in reaches)
-    # An encoder looks both ways, and cross-attention at the whole source.
-    keys = {"decoder": keys, "encoder": 2 * keys}.get(
-        config.architecture, 3 * keys + 2 * config.layers * length
-    )
-    return 6 * (weights + (model.vocab_size + keys) * config.width)
+    is_head_frozen = config.lora_rank or (freeze_embeddings and config.tie_embeddings)
+    head = (4 if is_head_frozen else 6) * model.vocab_size * config.width
+    blocks = sum(jax.tree.leaves(map_weights(in_blocks, model)))
+    return blocks + head + config.attention_flops(length or config.context)
 
 
 def merged(model: Transformer, params: Params) -> Params:

@@ -100,7 +100,8 @@ def isoflop_cells(
     cells = []
     for size in LADDER:
         config = (cell := at(size)).config
-        cost = flops_per_token(_model(config, vocab_size), config.row_length)
+        model, is_frozen = _model(config, vocab_size), config.optimizer.freeze_embeddings
+        cost = flops_per_token(model, config.row_length, freeze_embeddings=is_frozen)
         cells.append(
             (cell, math.log(flops / cost / (cost / 6) / TOKENS_PER_PARAMETER), flops / cost)
         )

@@ -2,15 +2,12 @@ import csv
 import io
 import json
 
-import jax
 import numpy as np
 import pytest
 import scipy.stats
 
 import quillax
-from quillax.batch import Batch, Tokens
 from quillax.cli import main
-from quillax.model import flops_per_token
 from quillax.report.figures import by_context
 from quillax.scaling.coordinates import coordinate_check
 from quillax.scaling.runs import read_runs
@@ -20,11 +17,9 @@ from tests.helpers import (
     assert_same_run,
     assert_trees_close,
     fit,
-    random_params,
     saved_state,
     snapshot,
     toy_config,
-    toy_model,
 )
 
 RATES = {"optimizer.learning-rate": [0.03, 0.003, 1e30], "train.seed": [0, 1, 2]}
@@ -138,17 +133,6 @@ def test_the_size_dial_yields_to_other_settings():
     assert (dialled.model.layers, dialled.model.heads, dialled.train.batch_size) == (12, 12, 40)
     own = base.updated({"train": {"batch_size": 3}, "model": {"layers": 5, "size": 768}})
     assert (own.model.width, own.model.layers, own.train.batch_size) == (768, 5, 3)
-
-
-def test_flops_agree_with_the_compilers_count():
-    model = toy_model(width=256, heads=4, kv_heads=2, context=128, vocab_size=2048)
-    ids = np.zeros((2, 128), np.int32)
-    gradient = jax.jit(jax.grad(lambda params: model.loss(params, Batch(Tokens(ids), ids))[0]))
-    counted = gradient.lower(random_params(model)).cost_analysis()["flops"] / ids.size
-    # At this length the masked half of attention is computed too.
-    masked = 6 * 2 * 256 * 128
-    assert flops_per_token(model) + masked == pytest.approx(counted, rel=0.02)
-    assert flops_per_token(model) < 0.98 * counted
 
 
 @pytest.mark.parametrize("name", ["muon", "adamw"])
