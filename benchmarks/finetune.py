@@ -47,8 +47,9 @@ if flags.as_peer:
 
 from quillax import DataConfig, load_tokenizer  # noqa: E402
 from quillax.data.chat_template import with_template  # noqa: E402
-from quillax.data.conversations import examples, read_conversations  # noqa: E402
+from quillax.data.conversations import read_conversations  # noqa: E402
 from quillax.data.preparation import text_files  # noqa: E402
+from quillax.data.replies import examples  # noqa: E402
 
 with tempfile.TemporaryDirectory() as scratch, open(flags.data, encoding="utf-8") as source:
     data, encoded = f"{scratch}/data.json", f"{scratch}/encoded.json"
@@ -57,7 +58,8 @@ with tempfile.TemporaryDirectory() as scratch, open(flags.data, encoding="utf-8"
     tokenizer = with_template(load_tokenizer(f"hf:{flags.model}"), trains_embeddings=False)
     chats = read_conversations(text_files([data])[0], DataConfig())
     with open(encoded, "w") as file:
-        json.dump([each for _, chat in chats for each in examples(tokenizer, chat, 4096)], file)
+        rows = [row for _, chat in chats for row in examples(tokenizer, chat.messages, 4096)]
+        json.dump(rows, file)
 
     settings = ["--lora-rank", flags.rank, "--data", data, "--data.validation=0"]
     ours = quillax("finetune", "--from", f"hf:{flags.model}", *settings)

@@ -1,14 +1,19 @@
 """Conversations as packed rows."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from quillax.config import DataConfig
 from quillax.console import log
-from quillax.data.conversations import examples, read_conversations
+from quillax.data.cells import UnreadFields
+from quillax.data.chat_layouts import Chat
+from quillax.data.chat_template import REASONING_KEYS, Template
+from quillax.data.conversations import read_conversations
 from quillax.data.packing import PackedRows, flagged, round_length
+from quillax.data.replies import DATE, Example, examples
 from quillax.data.sources import SourceFile
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
@@ -17,12 +22,19 @@ SHORTEST_ROW = 128
 Record = list[np.ndarray]
 """A conversation's `flagged` examples, or a pair's two sides."""
 
+_LEFT_OUT = "replies that their records leave out of the loss"
+_UNPROMPTED = "replies left out because they open a chat"
+_EMPTY = "empty replies"
+_NOTES = (_LEFT_OUT, _UNPROMPTED, _EMPTY)
+_READ_BY_US = {"role", "content", "weight", *REASONING_KEYS}
+
 
 class ChatReader:
     """Tokenizes conversations, and cuts them to `limit` inputs."""
 
     def __init__(self, tokenizer: Tokenizer, config: DataConfig, limit: int) -> None:
         self.tokenizer, self.config, self.limit, self._longest = tokenizer, config, limit, 0
+        self._counts, self._unread, self._tried = Counter[str](), UnreadFields(), set[str]()
 
     @property
     def row_length(self) -> int:
@@ -30,30 +42,75 @@ class ChatReader:
         return round_length(self._longest - 1, self.limit, SHORTEST_ROW)
 
     def read(self, name: str, files: Sequence[SourceFile]) -> list[Record]:
-        chats, counts = [], Counter[str]()
-        for place, messages in (c for file in files for c in read_conversations(file, self.config)):
-            try:
-                whole = list(examples(self.tokenizer, messages, self.limit + 1))
-            except InputError as error:
-                raise InputError(f"{place}: {error}") from None
+        chats, counts = [], self._counts
+        counts.clear()
+        for whole in (each for file in files for each in self.tokenized(file)):
             cut = [(ids[: self.limit + 1], scored[: self.limit + 1]) for ids, scored in whole]
             if chat := [flagged(ids, scored) for ids, scored in cut if any(scored)]:
                 chats.append(chat)
                 counts["targets"] += sum(sum(scored) for _, scored in cut)
-                counts["cut"] += cut != whole
+                if cut != whole:
+                    counts["cut"] += 1
                 self._longest = max(self._longest, *map(len, chat))
-            counts["silent" if not whole else "long"] += not chat
+            else:
+                counts["long" if whole else "silent"] += 1
             for ids, _ in whole:
                 if ids[-1] not in self.tokenizer.stop_ids:  # What ends a turn ends a reply.
                     self.tokenizer = self.tokenizer.also_stopping_at(ids[-1])
         losses = (
             f"{counts['cut']:,} cut to {self.limit:,} tokens, {counts['long']:,} dropped as too "
-            f"long to reach a reply, {counts['silent']:,} dropped with no assistant turn"
+            f"long to reach a reply, {counts['silent']:,} dropped with no assistant turn to score"
         )
+        losses += "".join(f"; {note}: {counts[note]:,}" for note in _NOTES if counts[note])
         if not chats:
             raise InputError(f"{name} has no assistant token to learn from: {losses}.")
         log.info(f"{name}: {len(chats):,} chats, {counts['targets']:,} scored tokens; {losses}")
+        self._unread.report(name)
         return chats
+
+    def tokenized(self, file: SourceFile) -> Iterator[list[Example]]:
+        """Each chat's examples, before they are cut."""
+        for place, chat in read_conversations(file, self.config):
+            try:
+                found = list(examples(self.tokenizer, chat.messages, self.limit, chat.variables))
+                if found:
+                    self._unread.add([*chat.unread, *self._ignored_by_template(chat)])
+            except InputError as error:
+                raise InputError(f"{place}: {error}") from None
+            self._count_unusual_replies(chat)
+            yield found
+
+    def _count_unusual_replies(self, chat: Chat) -> None:
+        for number, message in enumerate(chat.messages):
+            if message["role"] != "assistant":
+                continue
+            if message.get("weight") == 0:
+                self._counts[_LEFT_OUT] += 1
+            elif number == 0:
+                self._counts[_UNPROMPTED] += 1
+            elif not message["content"].strip():
+                self._counts[_EMPTY] += 1
+
+    def _ignored_by_template(self, chat: Chat) -> Iterator[str]:
+        """The messages' fields and the variables without which the text is the same.
+
+        Each is tried on the first chat that has it.
+        """
+        fields = {key for message in chat.messages for key in message} - _READ_BY_US
+        for key in sorted((fields | chat.variables.keys()) - self._tried):
+            self._tried.add(key)
+            messages = [_without(message, key) for message in chat.messages]
+            bare = Chat(messages, _without(chat.variables, key), [])
+            if self._texts(chat) == self._texts(bare):
+                yield key
+
+    def _texts(self, chat: Chat) -> list[str]:
+        template = Template(self.tokenizer, DATE, chat.variables)
+        return template.render((chat.messages, False), (chat.messages[:-1], True))
 
     def pack(self, chats: Sequence[Record], length: int) -> PackedRows:
         return PackedRows([example for chat in chats for example in chat], length)
+
+
+def _without(fields: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != key}

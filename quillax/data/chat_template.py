@@ -1,10 +1,12 @@
 """From messages to token ids, through a model's own template."""
 
 import datetime
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from quillax.data.cells import is_blank
 from quillax.data.sandbox import rendered
 from quillax.data.tokenizer import RESERVED, Tokenizer, to_utf8
 from quillax.errors import InputError
@@ -12,9 +14,17 @@ from quillax.errors import InputError
 Message = Mapping[str, Any]
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+# Templates and data sets have three names for the assistant's reasoning.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_NOT_IMPLEMENTED = (
+    "tool_calls function_call function_calls tool_responses tools functions "
+    "image images audio audios video videos"
+).split()
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_MAX_NESTING = 32
 
 # Half of a surrogate pair, which no cleaned text holds. The text is cut here before encoding.
-_CUT = "\udfff"
+CUT = "\udfff"
 
 _TEMPLATE = (
     "{{ START }}{% for message in messages %}"
@@ -45,22 +55,36 @@ def checked(messages: Any) -> list[dict[str, Any]]:
     """Messages in OpenAI's layout, each with a known role and with its content as one text."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError('messages must be a list of {"role": ..., "content": ...}, and not empty.')
-    result = []
-    for number, message in enumerate(messages, 1):
-        role = message.get("role") if isinstance(message, Mapping) else None
-        if not isinstance(role, str) or role not in ROLES:
-            raise InputError(
-                f"Message {number} has the role {role!r:.40}. Use system, user or assistant."
-            )
-        if message.get("tool_calls") or message.get("function_call"):
-            raise InputError(f"Message {number} has tool_calls, which are not implemented.")
-        content = message.get("content")
-        parts = content if isinstance(content, list) else [{"text": content}]
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
-        if not all(isinstance(text, str) for text in texts):
-            raise InputError(f"The content of message {number} must be text: {content!r:.60}.")
-        result.append({**message, "role": ROLES[role], "content": "".join(map(str, texts))})
-    return result
+    return [_checked(message, number) for number, message in enumerate(messages, 1)]
+
+
+def _checked(message: Any, number: int) -> dict[str, Any]:
+    role = message.get("role") if isinstance(message, Mapping) else None
+    if not isinstance(role, str) or role not in ROLES:
+        raise InputError(
+            f"Message {number} has the role {role!r:.40}. Use system, user or assistant."
+        )
+    # Clients and tables pad messages with empty fields, and templates test whether one is there.
+    fields = {key: value for key, value in message.items() if not is_blank(value)}
+    for key in _NOT_IMPLEMENTED:
+        if key in fields:
+            raise InputError(f"Message {number} has {key}, which is not implemented.")
+    for key in REASONING_KEYS:
+        if key in fields:
+            fields[key] = _text(fields[key], f"The {key} of message {number}")
+    content = _text(message.get("content"), f"The content of message {number}")
+    return fields | {"role": ROLES[role], "content": content}
+
+
+def _text(content: Any, name: str) -> str:
+    """A text, or a list of parts that are all text."""
+    texts = []
+    for part in content if isinstance(content, list) else [{"text": content}]:
+        is_text = isinstance(part, Mapping) and part.get("type") in _TEXT_PARTS
+        if not is_text or not isinstance(part.get("text"), str):
+            raise InputError(f"{name} must be text: {content!r:.60}.")
+        texts.append(part["text"])
+    return "".join(texts)
 
 
 def chat_ids(
@@ -70,34 +94,70 @@ def chat_ids(
     reply: bool = True,
     date: datetime.date | None = None,
 ) -> list[int]:
-    """A conversation's ids. With `reply`, they end where the assistant's next turn begins.
+    """A conversation's ids. With `reply`, they end where the assistant's next turn begins."""
+    template = Template(tokenizer, date)
+    (text,) = template.render((messages, reply))
+    return template.encode(text)
 
-    Only the template can make a special token: in a message, the spelling of one is cut in two.
-    Some templates write the `date`, which is by default today's.
+
+class Template:
+    """A model's template. Only it can make a special token: in a message, one's spelling is cut.
+
+    Some templates write the `date`, which is by default today's, or read other `variables`.
     """
-    if not tokenizer.usage.chat_template:
-        raise InputError(
-            "This model has no chat template. Use an instruction-tuned model, or train one on "
-            "chats with `quillax finetune`."
-        )
-    starts = re.compile(f"(?={tokenizer.spellings.pattern})(.)", re.DOTALL)
-    safe = [
-        {
-            "role": each["role"],
-            "content": starts.sub(rf"\2{_CUT}", to_utf8(each["content"]).decode()),
-        }
-        for each in messages
-    ]
-    moment = date or datetime.datetime.now()
-    names = tokenizer.usage.names | {
-        "messages": safe,
-        "add_generation_prompt": reply,
-        "strftime_now": lambda layout: moment.strftime(layout),
-    }
-    given = sum(256 + 4 * len(message["content"]) for message in safe)
-    pieces = "".join(rendered(tokenizer.usage.chat_template, names, given)).split(_CUT)
-    return [
-        token
-        for number, piece in enumerate(pieces)
-        for token in tokenizer.encode_marked(piece, continues=number > 0)
-    ]
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        date: datetime.date | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not tokenizer.usage.chat_template:
+            raise InputError(
+                "This model has no chat template. Use an instruction-tuned model, or train one on "
+                "chats with `quillax finetune`."
+            )
+        self.tokenizer, self.source = tokenizer, tokenizer.usage.chat_template
+        self._now = datetime.datetime.now()
+        if date:
+            self._now = datetime.datetime.combine(date, datetime.time())
+        self._spelling_starts = _spelling_starts(tokenizer.spellings)
+        self.variables = {"tools": None, "documents": None, **tokenizer.usage.names}
+        self.variables |= self.escaped(variables or {})
+
+    def render(self, *chats: tuple[Sequence[Message], bool]) -> list[str]:
+        """The text of each list of messages, given whether to add the generation prompt."""
+        variables = [
+            self.variables | {"messages": self.escaped(messages), "add_generation_prompt": reply}
+            for messages, reply in chats
+        ]
+        return rendered(self.source, variables, self._now)
+
+    def encode(self, text: str, *, continues: bool = False) -> list[int]:
+        """The ids of rendered text."""
+        return [
+            token
+            for number, piece in enumerate(text.split(CUT))
+            for token in self.tokenizer.encode_marked(piece, continues=continues or number > 0)
+        ]
+
+    def escaped(self, value: Any, depth: int = 0) -> Any:
+        """A value as JSON holds it, with a cut in each spelling of a special token."""
+        if depth > _MAX_NESTING:
+            raise InputError(f"A message is nested more than {_MAX_NESTING} levels deep.")
+        if value is None or isinstance(value, bool | int | float):
+            return value
+        if isinstance(value, Mapping):
+            return {self.escaped(str(k)): self.escaped(v, depth + 1) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escaped(each, depth + 1) for each in value]
+        text = to_utf8(str(value)).decode()
+        if not self.tokenizer.spellings.search(text):
+            return text
+        return self._spelling_starts.sub(rf"\2{CUT}", text)
+
+
+@functools.lru_cache(8)
+def _spelling_starts(spellings: re.Pattern[str]) -> re.Pattern[str]:
+    """Matches the first character of each spelling, as group 2, even where two overlap."""
+    return re.compile(f"(?={spellings.pattern})(.)", re.DOTALL)

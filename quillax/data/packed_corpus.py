@@ -25,7 +25,7 @@ LONGEST_DEFAULT_ROW = 4096
 def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     """A run's data, whether it is text, chats or pairs."""
     data = config.data
-    if not _is_packed(data, config.model):
+    if not is_packed(data, config.model):
         return open_corpus(data, tokenizer)
     frozen = config.model.lora_rank or config.optimizer.freeze_embeddings
     tokenizer = tokenizer or load_tokenizer(data.tokenizer or "bytes")
@@ -68,7 +68,7 @@ def open_for_scoring(
     config: DataConfig, model: ModelConfig, tokenizer: Tokenizer, context: int
 ) -> tuple[Stream | PackedRows, int]:
     """Everything at `config.paths`, and the shortest round row that loses nothing of `context`."""
-    if not _is_packed(config, model):
+    if not is_packed(config, model):
         tokens = open_tokens(config.paths, config, tokenizer)
         return tokens, round_length(len(tokens), context, SHORTEST_ROW)
     reader = _reader(config, model, tokenizer, context)
@@ -76,7 +76,8 @@ def open_for_scoring(
     return _packed(reader, records, reader.row_length), reader.row_length
 
 
-def _is_packed(data: DataConfig, model: ModelConfig) -> bool:
+def is_packed(data: DataConfig, model: ModelConfig) -> bool:
+    """Whether the data is chats or pairs, which are packed into rows."""
     if data.targets or data.validation_targets:
         model.require("data.targets", "encoder-decoder")
     if is_chat := not model.has_source and holds_chats(data.paths, data):

@@ -1,68 +1,98 @@
-"""Running a stranger's Jinja template, within limits on its output and its time."""
+"""Running a stranger's Jinja template, within limits on its memory, its output and its time.
 
-import functools
+Jinja's sandbox limits none of those, and a template has many ways to build a huge value. So
+templates run in a process of their own, `template_worker.py`, which the system holds to the limits.
+"""
+
+import atexit
+import contextlib
+import datetime
 import json
-import math
-import re
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from quillax.errors import InputError
 
-MAX_ADDED_CHARACTERS = 2**20
 MAX_SECONDS = 5.0
 
-_DEADLINE = "the deadline"  # No template can spell this name, so none can move it.
+
+def rendered(
+    source: str, variables: Sequence[Mapping[str, Any]], now: datetime.datetime
+) -> list[str]:
+    """The template's output for each set of variables."""
+    request = {
+        "source": source,
+        "variables": variables,
+        "now": now.isoformat(),
+        "seconds": MAX_SECONDS,
+    }
+    answer = _WORKER.ask(json.dumps(request).encode())
+    if "error" in answer:
+        raise InputError(f"The model's chat template failed: {answer['error']}")
+    return answer["texts"]
 
 
-def rendered(source: str, names: Mapping[str, Any], given: int) -> Iterator[str]:
-    """The template's output, of which `given` characters may come from `names`."""
-    room, deadline = MAX_ADDED_CHARACTERS + given, time.thread_time() + MAX_SECONDS
-    try:
-        for piece in _compiled(source).generate({**names, _DEADLINE: deadline}):
-            if (room := room - len(piece)) < 0:
-                raise ValueError("it writes far more than it is given")
-            yield piece
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise InputError(f"The model's chat template failed: {error!s:.300}") from None
+class _Worker:
+    """One process for all threads. It starts on first use, and again after it has ended."""
+
+    _process: "subprocess.Popen[bytes] | None"
+
+    def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+        atexit.register(self._stop)
+
+    def ask(self, request: bytes) -> dict[str, Any]:
+        with self._lock:
+            # Twice, because a scheduler's signal to every process of a job also ends this one.
+            for _ in range(2):
+                try:
+                    if line := self._exchange(request):
+                        return json.loads(line)
+                except BaseException:
+                    self._stop()  # Otherwise the next caller would read this one's answer.
+                    raise
+                if (status := self._stop()) == -signal.SIGPROF:
+                    return {"error": f"it runs for over {MAX_SECONDS:g} seconds"}
+            return {"error": f"its process ended with status {status}"}
+
+    def _exchange(self, request: bytes) -> bytes:
+        """A line of answer, or nothing if the process has ended."""
+        if self._process is None:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("template_worker.py"))],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the parent.
+            )
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(request + b"\n")
+            self._process.stdin.flush()
+        line = self._process.stdout.readline()
+        return line if line.endswith(b"\n") else b""
+
+    def _stop(self) -> int | None:
+        """End the process, if there is one, and return its exit status."""
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        process.kill()
+        with contextlib.suppress(BrokenPipeError), process:  # Closes the pipes.
+            pass
+        return process.wait()
+
+    def _forget(self) -> None:
+        self._lock = threading.Lock()
+        self._process = None
 
 
-def _check_time(context: Mapping[str, Any]) -> None:
-    if time.thread_time() > context[_DEADLINE]:
-        raise ValueError(f"it runs for over {MAX_SECONDS:g} seconds")
-
-
-def _product(a: Any, b: Any) -> Any:
-    """One repetition could fill the memory before any output is counted."""
-    sizes = (len(each) if isinstance(each, Sequence) else abs(each) for each in (a, b))
-    if math.prod(sizes) > MAX_ADDED_CHARACTERS:
-        raise ValueError("it writes far more than it is given")
-    return a * b
-
-
-@functools.lru_cache(8)
-def _compiled(source: str) -> Any:
-    """With the options, filters and functions that transformers gives a template."""
-    import jinja2.sandbox
-    from jinja2 import nodes
-
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals["raise_exception"] = refuse
-    sandbox.intercepted_binops = frozenset(["*", "**"])
-    sandbox.binop_table |= {"*": _product, "**": lambda *_: refuse("it may not take powers")}
-    # transformers' own `generation` block only marks the assistant's text.
-    tree = sandbox.parse(re.sub(r"(\{%-?\s*(?:end)?)generation\b", r"\1with", source))
-    # Only these can repeat work. Each pass through one looks at the clock.
-    sandbox.filters["check_time"] = _check_time
-    look = nodes.Filter(nodes.ContextReference(), "check_time", [], [], None, None)
-    repeated: Any = nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block
-    for node in list(tree.find_all(repeated)):
-        node.body.insert(0, nodes.ExprStmt(look, lineno=node.lineno))
-    return sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+_WORKER = _Worker()

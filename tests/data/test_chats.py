@@ -12,9 +12,9 @@ import quillax
 from quillax.batch import UNSCORED
 from quillax.data.batches import Batches
 from quillax.data.chat_template import chat_ids, with_template
-from quillax.data.conversations import examples
 from quillax.data.packed_corpus import open_data
 from quillax.data.packing import packed, tightly_packed
+from quillax.data.replies import examples
 from tests.helpers import chat, toy_config, write_lines
 
 BYTES = quillax.load_tokenizer("bytes")

@@ -13,7 +13,7 @@ import transformers
 
 import quillax
 from quillax.data.chat_template import chat_ids
-from quillax.data.conversations import examples
+from quillax.data.replies import examples
 from quillax.model.positions import Rotary
 from tests.helpers import chat, random_run
 from tests.parity.peers import TEXTS, their_logits, their_model
