@@ -17,7 +17,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--num-shards", metavar="N", type=count, default=1, help="How many jobs share the work."
     )
     add_action(parser, _prepare)
-    add_settings(parser, DataConfig, {"paths", "tokenizer", "text_key", "encoding", "validation"})
+    settings = {"paths", "tokenizer", "text_key", "encoding", "validation", "special_tokens"}
+    add_settings(parser, DataConfig, settings)
 
 
 def _prepare(flags: Flags) -> None:

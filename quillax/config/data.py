@@ -1,6 +1,7 @@
 """The settings of a run's data."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from quillax.errors import InputError
 from quillax.settings import (
@@ -30,13 +31,23 @@ class DataConfig(Settings):
         "bytes, a tiktoken name, a trained tokenizer's file, a prepared folder, or a model. "
         "By default the prepared data's, or else bytes.",
     )
-    text_key: str = setting("text", "The field of JSON and Parquet records that holds the text.")
+    text_key: str = setting("text", "The field of a record, or the column, that holds the text.")
     encoding: str = setting("utf-8", "Encoding of files that have no byte-order mark.")
     validation: ProperFraction | str | None = setting(
         None, "A fraction to hold out, or a path. By default 5%, and at most 262,144 tokens."
     )
     validation_targets: str | None = setting(None, "The targets of the validation file's lines.")
     isolate_documents: bool = setting(False, "Stop attention at document borders in training.")
+    default_tokenizer: str | None = setting(
+        None,
+        "The tokenizer if neither data.tokenizer, prepared data nor a starting model gives one. "
+        "Presets set it.",
+    )
+    special_tokens: Literal["parse", "text"] | None = setting(
+        None,
+        "Whether a document that spells a special token gets that token, or stays text. By default "
+        "it stays text, but one that looks like a rendered chat is refused.",
+    )
 
     @property
     def shares(self) -> list[float]:

@@ -42,7 +42,9 @@ class Corpus:
 def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     """Find, tokenize if need be, and split the data. `tokenizer` overrides the settings'."""
     contents = _sources(config)  # Every path is checked before any is tokenized.
-    given = _Contents.at([config.validation]) if isinstance(config.validation, str) else None
+    given = None
+    if isinstance(config.validation, str):
+        given = _Contents.at([config.validation], held_out=True)
     tokenizer = tokenizer or _tokenizer_for(config, contents)
 
     sources, validation, held_marks = [], [], []
@@ -82,8 +84,8 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
 
 
 def open_tokens(paths: Sequence[str], config: DataConfig, tokenizer: Tokenizer) -> Stream:
-    """All tokens at these paths, with nothing held out."""
-    return _Contents.at(paths).stream(config, tokenizer)[0]
+    """All tokens at these paths, to be scored: of a dataset folder, its validation split."""
+    return _Contents.at(paths, held_out=True).stream(config, tokenizer)[0]
 
 
 def source_name(paths: Sequence[str]) -> str:
@@ -111,7 +113,9 @@ def source_sizes(config: DataConfig) -> list[Size]:
         )
         tokens = sum(expanded) / bytes_per_token + sum(f.size // 2 for f in each.found.token_files)
         tokens += sum(part.tokens for store in each.stores for part in store.manifest.parts)
-        held = holdout.default_fraction(tokens) if fraction is None else fraction
+        held = fraction
+        if held is None:
+            held = 0 if each.found.validation else holdout.default_fraction(tokens)
         sizes.append(Size(each.name, round(tokens * (1 - held)), False))
     return sizes
 
@@ -119,7 +123,9 @@ def source_sizes(config: DataConfig) -> list[Size]:
 def vocabulary_size(config: DataConfig) -> int:
     """Known without a download."""
     contents = _sources(config) if config.paths and not config.tokenizer else []
-    return STOCK_SIZES.get(config.tokenizer or "") or _tokenizer_for(config, contents).vocab_size
+    is_prepared = any(each.stores for each in contents)
+    name = config.tokenizer or (None if is_prepared else config.default_tokenizer)
+    return STOCK_SIZES.get(name or "") or _tokenizer_for(config, contents).vocab_size
 
 
 def _sources(config: DataConfig) -> list["_Contents"]:
@@ -133,6 +139,8 @@ def _tokenizer_for(config: DataConfig, contents: list["_Contents"]) -> Tokenizer
         return load_tokenizer(config.tokenizer)
     for store in (store for each in contents for store in each.stores):
         return store.tokenizer
+    if config.default_tokenizer:
+        return load_tokenizer(config.default_tokenizer)
     for file in (file for each in contents for file in each.found.token_files):
         raise InputError(
             f"{shown(file.location)} does not say which tokenizer made it. "
@@ -150,17 +158,19 @@ class _Contents:
     stores: list[Store]
 
     @classmethod
-    def at(cls, paths: Sequence[str]) -> "_Contents":
-        found = find(paths)
+    def at(cls, paths: Sequence[str], *, held_out: bool = False) -> "_Contents":
+        found = find(paths, held_out=held_out)
         return cls(source_name(paths), found, [Store.open(folder) for folder in found.prepared])
 
     def own_validation(self, *, needed: bool) -> "_Contents | float | None":
-        """Take out what the data itself sets aside: val.bin, or the choice made at `prepare`."""
+        """Take out what the data itself sets aside: a split, val.bin, or `prepare`'s choice."""
         held: list[SourceFile] = list(filter(is_validation, self.found.token_files))
         if 0 < len(held) < len(self.found.token_files):
             rest = [file for file in self.found.token_files if not is_validation(file)]
             self.found = dataclasses.replace(self.found, token_files=rest)
             return _Contents(self.name, Found(token_files=held), [])
+        if self.found.validation:
+            return _Contents(self.name, Found(documents=self.found.validation), [])
         choices = [store.manifest.validation for store in self.stores if needed]
         if len(set(choices)) > 1:
             raise InputError(

@@ -1,17 +1,22 @@
-"""The documents in a file of text, JSON or Parquet, as UTF-8, in constant memory."""
+"""The documents and records in a file of any format, in constant memory."""
 
-import contextlib
 import itertools
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import IO, Any
+from typing import Any
 
 from quillax.config import DataConfig
-from quillax.data.sources import SourceFile
+from quillax.console import log
+from quillax.data import tables
+from quillax.data.columnar import BATCH_ROWS, MissingColumn, columnar_rows
+from quillax.data.formats import SourceFile, ending_of
+from quillax.data.sources import current_rules
 from quillax.data.tokenizer import to_utf8
+from quillax.data.unpacking import Content, open_content
 from quillax.errors import InputError
-from quillax.files import open_stream, reading, shown
+from quillax.files import shown
 from quillax.text import decode, json_records
 
 Piece = tuple[bytes, bool]
@@ -23,7 +28,11 @@ Advance = Callable[[int], None]
 PAIR_KEYS = ("source", "target")
 PIECE_CHARACTERS = 2**20
 MAX_PIECE_CHARACTERS = 2**23
-_PARQUET_BATCH = 256
+_COLUMNAR = ("parquet", "arrow")
+# Each layout of chats and of pairs has one of these columns, which tells a table's header.
+_RECORD_COLUMNS = (
+    "messages conversations conversation instruction prompt question query output response target"
+).split()
 
 # Every split pattern in use ends a word here, so a cut changes no token.
 _WORD_END = re.compile(r"""[^\W_](?=[\s,.;:"\u3001\u3002\uff0c])""")
@@ -34,18 +43,20 @@ def read_pieces(
     file: SourceFile, config: DataConfig, advance: Advance = lambda _: None
 ) -> Iterator[Piece]:
     """Every document's pieces. An empty document is one empty piece."""
-    name = shown(file.location)
-    with reading(name), contextlib.ExitStack() as stack:
-        if file.kind == "parquet":
-            stream = stack.enter_context(open_stream(file.location, seekable=True))
-            texts = _parquet_texts(stream, name, config.text_key, file.size, advance)
+    with open_content(file, seekable=file.kind in _COLUMNAR) as content:
+        if file.kind in _COLUMNAR:
+            texts = _columnar_texts(content, file, config.text_key, advance)
         else:
-            stream = stack.enter_context(open_stream(file.location))
-            chunks = _text_chunks(stream, file, config.encoding, advance)
-            if file.kind != "json":
+            chunks = _text_chunks(content, file, config.encoding, advance)
+            first = next(chunks, "")
+            chunks = itertools.chain([first], chunks)
+            if file.kind == "json":
+                texts = _json_texts(chunks, shown(file.location), config.text_key)
+            elif _is_table(file, first, config.text_key):
+                texts = _table_texts(chunks, file, config.text_key)
+            else:
                 yield from _pieces(_without_crlf(chunks))
                 return
-            texts = _json_texts(chunks, name, config.text_key)
         for text in texts:
             if len(text) <= PIECE_CHARACTERS:
                 yield to_utf8(text), True
@@ -55,22 +66,48 @@ def read_pieces(
 
 
 def read_rows(file: SourceFile, config: DataConfig) -> Iterator[tuple[str, Any]]:
-    """Each whole record of a JSON or Parquet file, after its place for messages."""
-    name, is_parquet = shown(file.location), file.kind == "parquet"
-    with reading(name), open_stream(file.location, seekable=is_parquet) as stream:
-        if is_parquet:
-            for row, (record, _) in enumerate(_parquet_rows(stream, name), 1):
+    """Each whole record of a file that has records, after its place for messages."""
+    for place, record in _stored_rows(file, config):
+        yield place, record if current_rules() == 1 else _without_nan(record)
+
+
+def _without_nan(value: Any) -> Any:
+    """NaN is how pandas writes a blank."""
+    if isinstance(value, dict):
+        return {key: _without_nan(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_nan, value))
+    return None if _is_nan(value) else value
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _stored_rows(file: SourceFile, config: DataConfig) -> Iterator[tuple[str, Any]]:
+    name = shown(file.location)
+    with open_content(file, seekable=file.kind in _COLUMNAR) as content:
+        if file.kind in _COLUMNAR:
+            for row, record in enumerate(columnar_rows(content, file), 1):
                 yield f"{name}, row {row}", record
             return
-        chunks = _text_chunks(stream, file, config.encoding, lambda _: None)
-        for line, record in json_records(chunks, name):
+        chunks = _text_chunks(content, file, config.encoding)
+        if file.kind == "table":
+            wanted = [*_RECORD_COLUMNS, config.text_key]
+            table = tables.Table(chunks, name, wanted)
+            if file.is_optional and set(wanted).isdisjoint(table.columns):
+                return
+            records: Iterator[tuple[int, Any]] = table.rows()
+        else:
+            records = json_records(chunks, name)
+        for line, record in records:
             yield f"{name}, line {line}", record
 
 
 def read_lines(file: SourceFile, config: DataConfig) -> Iterator[str]:
     """A text file's lines. Only LF and CRLF end one, as `wc -l` counts."""
-    with reading(shown(file.location)), open_stream(file.location) as stream:
-        chunks = _without_crlf(_text_chunks(stream, file, config.encoding, lambda _: None))
+    with open_content(file) as content:
+        chunks = _without_crlf(_text_chunks(content, file, config.encoding))
         held: list[str] = []
         for chunk in chunks:
             *lines, rest = chunk.split("\n")
@@ -99,7 +136,7 @@ def sample_pieces(files: list[SourceFile], config: DataConfig, size: int) -> Ite
 
 def _all_text(file: SourceFile, config: DataConfig) -> Iterator[bytes]:
     """A file's documents, or both sides of its pairs."""
-    if file.kind in ("json", "parquet"):
+    if file.has_records:
         _, first = next(read_rows(file, config), (None, None))
         if is_pair(first) and config.text_key not in first:  # type: ignore[operator]
             sides = (read_pieces(file, replace(config, text_key=key)) for key in PAIR_KEYS)
@@ -110,17 +147,32 @@ def _all_text(file: SourceFile, config: DataConfig) -> Iterator[bytes]:
 
 
 def _text_chunks(
-    stream: IO[bytes], file: SourceFile, encoding: str, advance: Advance
+    content: Content, file: SourceFile, encoding: str, advance: Advance = lambda _: None
 ) -> Iterator[str]:
-    content, position = stream, 0
-    if file.compression:
-        import pyarrow
-
-        content = pyarrow.input_stream(stream, compression=file.compression, buffer_size=2**16)
-    for chunk in decode(content, shown(file.location), encoding, _ENCODING_REMEDY):
-        advance(stream.tell() - position)
-        position = stream.tell()
+    name, position = shown(file.location), 0
+    if file.kind is None and not encoding.lower().startswith(("utf-16", "utf-32")):
+        _refuse_binary(content.head, name)
+    for chunk in decode(content.stream, name, encoding, _ENCODING_REMEDY):
+        advance(content.position() - position)
+        position = content.position()
         yield chunk
+
+
+def _refuse_binary(head: bytes, name: str) -> None:
+    has_utf16_mark = head.startswith((b"\xff\xfe", b"\xfe\xff"))
+    if head.startswith(b"%PDF-") or (b"\0" in head and not has_utf16_mark):
+        raise InputError(
+            f"{name} is binary, and of no format that is read. Unpack it, or save it as text, "
+            "JSON Lines, CSV, Parquet or Arrow."
+        )
+
+
+def _is_table(file: SourceFile, beginning: str, key: str) -> bool:
+    if file.kind is None:
+        return tables.begins_with_header(beginning, key, tables.DELIMITERS)
+    if file.kind == "text" and ending_of(file.location) == ".txt":  # As Excel names a TSV.
+        return tables.begins_with_header(beginning, key, "\t")
+    return file.kind == "table"
 
 
 def _without_crlf(chunks: Iterator[str]) -> Iterator[str]:
@@ -154,6 +206,8 @@ def _json_texts(chunks: Iterator[str], name: str, key: str) -> Iterator[str]:
             if key not in record:
                 raise _missing_key(f"{name}, line {line}", key, record)
             text = record[key]
+        if _is_nan(text):
+            text = None
         if not isinstance(text, str | None):
             raise InputError(
                 f"{name}, line {line}: expected text in {key!r}, but found {text!r:.60}. "
@@ -162,48 +216,42 @@ def _json_texts(chunks: Iterator[str], name: str, key: str) -> Iterator[str]:
         yield text or ""
 
 
-def _parquet_texts(
-    stream: IO[bytes], name: str, key: str, size: int, advance: Advance
+def _table_texts(chunks: Iterator[str], file: SourceFile, key: str) -> Iterator[str]:
+    name = shown(file.location)
+    table = tables.Table(chunks, name, [key])
+    if key in table.columns:
+        yield from (row[key] for _, row in table.rows())
+    elif file.is_optional:
+        log.info(f"Skipped {name}: it has no column {key!r}.")
+    elif table.columns:
+        raise _missing_key(name, key, table.columns)
+
+
+def _columnar_texts(
+    content: Content, file: SourceFile, key: str, advance: Advance
 ) -> Iterator[str]:
-    for row, (value, rows) in enumerate(_parquet_rows(stream, name, key), 1):
-        if not isinstance(value, str | bytes | None):
-            raise InputError(
-                f"{name}: the column {key!r} holds {value!r:.60}, not text. "
-                "Name another with --data.text-key."
-            )
-        try:
-            yield value.decode() if isinstance(value, bytes) else value or ""
-        except UnicodeDecodeError as error:
-            raise InputError(f"{name}, row {row}: not UTF-8 ({error.reason})") from None
-        if row % _PARQUET_BATCH == 0:
-            advance(size * _PARQUET_BATCH // rows)
-
-
-def _parquet_rows(
-    stream: IO[bytes], name: str, key: str | None = None
-) -> Iterator[tuple[Any, int]]:
-    """Each record, or its value for `key`, with the number of rows in the file."""
-    import pyarrow
-    import pyarrow.parquet
-
-    row = 0
+    name, position = shown(file.location), 0
     try:
-        table = pyarrow.parquet.ParquetFile(
-            stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-        )
-        if key is not None and key not in table.schema_arrow.names:
-            raise _missing_key(name, key, table.schema_arrow.names)
-        columns, rows = None if key is None else [key], table.metadata.num_rows
-        for batch in table.iter_batches(_PARQUET_BATCH, columns=columns, use_threads=False):
-            for value in (batch if key is None else batch[key]).to_pylist():
-                yield value, rows
-                row += 1
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"{name}, row {row + 1}: damaged or truncated Parquet ({cause})") from None
+        for row, value in enumerate(columnar_rows(content, file, key), 1):
+            if _is_nan(value):
+                value = None
+            if not isinstance(value, str | bytes | None):
+                raise InputError(
+                    f"{name}: the column {key!r} holds {value!r:.60}, not text. "
+                    "Name another with --data.text-key."
+                )
+            try:
+                yield value.decode() if isinstance(value, bytes) else value or ""
+            except UnicodeDecodeError as error:
+                raise InputError(f"{name}, row {row}: not UTF-8 ({error.reason})") from None
+            if row % BATCH_ROWS == 0:
+                advance(content.position() - position)
+                position = content.position()
+    except MissingColumn as error:
+        raise _missing_key(name, key, error.args[0]) from None
 
 
-def _missing_key(place: str, key: str, keys: Any) -> InputError:
+def _missing_key(place: str, key: str, keys: Iterable[str]) -> InputError:
     found = ", ".join(f"{each!r:.40}" for each in itertools.islice(keys, 30)) or "none"
     return InputError(
         f"{place} has no field {key!r}. Fields found: {found}. Choose one with --data.text-key, "

@@ -15,7 +15,8 @@ from upath import UPath
 from quillax.config import DataConfig
 from quillax.console import log
 from quillax.data import store
-from quillax.data.sources import SourceFile, apart_from, find
+from quillax.data.formats import SourceFile, first_release_kind
+from quillax.data.sources import Found, apart_from, current_rules, find
 from quillax.data.store import MANIFEST_FILE, PARTS_FOLDER, Manifest, Part, Store
 from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer
 from quillax.data.units import Unit, tokenize_units
@@ -50,24 +51,33 @@ def prepare(
             "data.weights and data.isolate-documents belong to `train`. To mix sources, prepare "
             "each into its own folder."
         )
-    folder, files = as_path(out), text_files(config.paths)
-    held_out = text_files([config.validation]) if isinstance(config.validation, str) else []
-    tokenizer = load_tokenizer(config.tokenizer or "bytes")
+    folder, found = as_path(out), _only_text(find(config.paths))
+    held_out = found.validation if config.validation is None else []
+    if isinstance(config.validation, str):
+        held_out = text_files([config.validation], held_out=True)
+    tokenizer = load_tokenizer(config.tokenizer or config.default_tokenizer or "bytes")
     claim_folder(folder, DATA_MARKER, "the prepared data")
-    files = apart_from(files, held_out)
+    files = apart_from(found.documents, held_out)
     return _Job(folder, files, config, tokenizer, held_out).run(shard_index, num_shards)
 
 
-def text_files(paths: Sequence[str]) -> list[SourceFile]:
-    found = find(paths)
+def text_files(paths: Sequence[str], *, held_out: bool = False) -> list[SourceFile]:
+    """The files of documents or records at these paths. See `find` for `held_out`."""
+    return _only_text(find(paths, held_out=held_out)).documents
+
+
+def _only_text(found: Found) -> Found:
     for tokenized in [*map(str, found.prepared), *(file.location for file in found.token_files)]:
         raise InputError(f"{shown(tokenized)} holds tokens, not text. `train` reads it as it is.")
-    return found.documents
+    return found
 
 
 def prepared_in_cache(files: list[SourceFile], config: DataConfig, tokenizer: Tokenizer) -> Store:
     """Tokenize once for all runs, until a file changes."""
-    key = _digest(files, config, tokenizer)
+    if current_rules() == 1:
+        config = dataclasses.replace(config, special_tokens=config.special_tokens or "text")
+    # The rules are part of the key, because the first ones read more files as plain text.
+    key = _digest(files, config, tokenizer) + f"-{current_rules()}"
     folder = as_path(cache_folder() / "tokens" / key)
     if not (folder / MANIFEST_FILE).exists():
         with writing(folder, "Set QUILLAX_CACHE to a folder with room."):
@@ -79,8 +89,18 @@ def prepared_in_cache(files: list[SourceFile], config: DataConfig, tokenizer: To
 
 def _digest(files: Sequence[SourceFile], config: DataConfig, tokenizer: Tokenizer) -> str:
     """Changes with anything that could change the tokens."""
-    inputs = Manifest.VERSION, files, config.text_key, config.encoding, tokenizer.fingerprint
-    return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:24]
+    # Spelled as in the first release, so that the folders which it began or finished are known.
+    names = ", ".join(map(_identity, files))
+    settings = [config.text_key, config.encoding, tokenizer.fingerprint]
+    if config.special_tokens:
+        settings.append(config.special_tokens)
+    inputs = f"({Manifest.VERSION}, [{names}], {', '.join(map(ascii, settings))})"
+    return hashlib.sha256(inputs.encode()).hexdigest()[:24]
+
+
+def _identity(file: SourceFile) -> str:
+    name = f"SourceFile(location={file.location!a}, size={file.size}, version={file.version!a})"
+    return name if file.kind == first_release_kind(file.location) else f"{name} {file.kind}"
 
 
 @dataclass(frozen=True)

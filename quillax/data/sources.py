@@ -1,16 +1,22 @@
-"""Which files a path stands for, and of what kind each is."""
+"""Which files a path stands for."""
 
+import contextlib
+import contextvars
 import glob
 import os
 import posixpath
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from upath import UPath
 
 from quillax.console import log
+from quillax.data import formats
+from quillax.data.formats import Kind, SourceFile
+from quillax.data.splits import Splits, splits_of
+from quillax.data.unpacking import open_content
 from quillax.errors import InputError
 from quillax.files import (
     DATA_MARKER,
@@ -23,42 +29,31 @@ from quillax.files import (
     shown,
 )
 
-Kind = Literal["text", "json", "parquet", "tokens"]
+RULES = 2
+"""The version of the rules by which files are chosen and read. A run records it, and keeps to it.
 
-_PROSE = ".txt .text .md .markdown .rst .tex .html .htm"
-_CODE = (
-    ".py .pyi .pyx .c .h .cc .cpp .cxx .hpp .cu .cuh .rs .go .java .kt .scala .cs .swift .js .jsx "
-    ".mjs .ts .tsx .css .rb .php .pl .lua .r .jl .hs .ml .lean .sh .bash .sql"
-)
-KINDS: dict[str, Kind] = {
-    **dict.fromkeys(f"{_PROSE} {_CODE}".split(), "text"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    ".bin": "tokens",
-}
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+Rules 1 know no splits, tables or Arrow files, and read any other file that is named as text.
+"""
+
+_rules = contextvars.ContextVar("rules", default=RULES)
 _MARKERS = (DATA_MARKER, RUN_MARKER, SWEEP_MARKER)
 
 # What file systems report that changes when a file's content does.
 _VERSION_KEYS = ("mtime", "created", "ETag", "etag", "Last-Modified")
 
 
-class SourceFile(NamedTuple):
-    location: str
-    size: int
-    version: str = ""
+@contextlib.contextmanager
+def following_rules(version: int) -> Iterator[None]:
+    """Find and read data as a run did that recorded this version."""
+    token = _rules.set(version)
+    try:
+        yield
+    finally:
+        _rules.reset(token)
 
-    @property
-    def compression(self) -> str | None:
-        return COMPRESSIONS.get(self._suffixes()[-1])
 
-    @property
-    def kind(self) -> Kind | None:
-        return KINDS.get(self._suffixes()[-2 if self.compression else -1])
-
-    def _suffixes(self) -> tuple[str, str]:
-        stem, last = posixpath.splitext(shown(self.location).lower())
-        return posixpath.splitext(stem)[1], last
+def current_rules() -> int:
+    return _rules.get()
 
 
 @dataclass
@@ -68,13 +63,18 @@ class Found:
     documents: list[SourceFile] = field(default_factory=list)
     token_files: list[SourceFile] = field(default_factory=list)
     prepared: list[UPath] = field(default_factory=list)
+    validation: list[SourceFile] = field(default_factory=list)
+    """The validation splits of dataset folders. They are not among the documents."""
 
     def add(self, file: SourceFile) -> None:
         (self.token_files if file.kind == "tokens" else self.documents).append(file)
 
 
-def find(locations: Sequence[str], *, quietly: bool = False) -> Found:
-    """Expand files, folders, globs and URLs. A file that is named is read whatever its ending."""
+def find(locations: Sequence[str], *, quietly: bool = False, held_out: bool = False) -> Found:
+    """Expand files, folders, globs and URLs.
+
+    A dataset folder stands for its train split, or with `held_out` for validation, else test.
+    """
     if not locations:
         raise InputError("No data was given. Name some text with --data.")
     found = Found()
@@ -83,9 +83,9 @@ def find(locations: Sequence[str], *, quietly: bool = False) -> Found:
             for path in _matches(location):
                 info = path.fs.info(path.path)
                 if info["type"] == "directory":
-                    _add_folder(found, path, quietly)
+                    _add_folder(found, path, quietly, held_out)
                 elif info["type"] == "file":
-                    found.add(_source_file(str(path), info))
+                    found.add(_named_file(str(path), info))
                 else:
                     raise InputError(
                         f"{shown(path)} is a pipe or a device. Save the text to a file."
@@ -130,37 +130,101 @@ def _ancestors(name: str) -> Iterator[str]:
         yield name
 
 
-def _add_folder(found: Found, folder: UPath, quietly: bool) -> None:
+def _named_file(location: str, info: dict[str, Any]) -> SourceFile:
+    if current_rules() == 1:
+        return _source_file(location, info, _first_kind(location) or "verbatim")
+    file = _source_file(location, info, formats.kind_by_name(location))
+    if file.kind:
+        return file
+    with open_content(file) as content:
+        kind = formats.kind_by_name(content.name) or formats.kind_by_content(content.head)
+    return file._replace(kind=kind)
+
+
+def _first_kind(name: str) -> Kind | None:
+    kind = formats.first_release_kind(name)
+    return "verbatim" if kind == "text" else kind
+
+
+def _add_folder(found: Found, folder: UPath, quietly: bool, held_out: bool) -> None:
     if (folder / DATA_MARKER).exists():
         found.prepared.append(folder)
         return
     entries = dict(_walk(folder))
-    # Runs and prepared data are often kept beside the text that they came from.
-    own = {above for above, name in map(posixpath.split, entries) if name in _MARKERS}
-    files = [
-        file
-        for name in sorted(entries)
-        if (file := _source_file(f"{str(folder).rstrip('/')}/{name}", entries[name])).kind
-        and entries[name]["type"] == "file"
-        and own.isdisjoint(_ancestors(name))
-    ]
-    # nanoGPT leaves its text and its script beside train.bin. Other .bin files among text are
-    # something else, such as firmware or weights.
-    token_files = [file for file in files if file.kind == "tokens"]
-    if any("train" in posixpath.basename(file.location) for file in token_files):
-        files = token_files
-    else:
-        files = [file for file in files if file.kind != "tokens"] or token_files
+    files = _readable_files(folder, entries)
     skipped = len(entries) - len(files)
     if not files:
         raise InputError(
             f"{folder} holds no file with a known ending, such as .txt, .jsonl or .parquet "
-            f"({skipped} skipped). To read others as text, name them or use a glob."
+            f"({skipped} skipped). Unpack any archive. To read other files, name them or use "
+            "a glob."
         )
     if skipped and not quietly:
         log.info(f"Skipped {skipped:,} of the files in {folder}: not a kind that is read.")
-    for file in files:
-        found.add(file)
+
+    names = list(files)
+    is_unsplit = current_rules() == 1 or files[names[0]].kind == "tokens"
+    splits = Splits(names) if is_unsplit else splits_of(folder, names)
+    split = _chosen_split(folder, splits, held_out)
+    chosen = getattr(splits, split)
+    validation = splits.validation if split == "train" else []
+    if len(chosen) < len(names) and not quietly:
+        log.info(_account(folder, names, split, chosen, validation))
+    has_others = any(files[name].kind != "table" for name in chosen)
+    for name in chosen:
+        found.add(files[name]._replace(is_optional=has_others and files[name].kind == "table"))
+    found.validation += [files[name] for name in validation]
+
+
+def _readable_files(folder: UPath, entries: dict[str, dict[str, Any]]) -> dict[str, SourceFile]:
+    """Those of a known kind, in sorted order: all of them tokens, or none."""
+    kind_of = _first_kind if current_rules() == 1 else formats.kind_by_name
+    # Runs and prepared data are often kept beside the text that they came from.
+    own = {above for above, name in map(posixpath.split, entries) if name in _MARKERS}
+    files = {
+        name: _source_file(f"{str(folder).rstrip('/')}/{name}", entries[name], kind)
+        for name in sorted(entries)
+        if (kind := kind_of(name))
+        and entries[name]["type"] == "file"
+        and own.isdisjoint(_ancestors(name))
+        and not _is_piece_of_another(name, entries)
+    }
+    documents = {name: file for name, file in files.items() if file.kind != "tokens"}
+    tokens = {name: file for name, file in files.items() if file.kind == "tokens"}
+    bins = {name: file for name, file in tokens.items() if formats.ending_of(name) == ".bin"}
+    # nanoGPT leaves its text and its script beside train.bin. Other .bin files among text are
+    # something else, such as firmware or weights.
+    if any("train" in posixpath.basename(name) for name in bins):
+        return bins
+    return documents or bins or tokens
+
+
+def _is_piece_of_another(name: str, entries: dict[str, Any]) -> bool:
+    """`split` leaves the whole file beside its pieces."""
+    whole = formats.SHARD_NUMBER.sub("", name)
+    return whole != name and whole in entries and posixpath.splitext(name)[1] not in formats.KINDS
+
+
+def _chosen_split(folder: UPath, splits: Splits, held_out: bool) -> str:
+    order = ["validation", "test", "train"] if held_out else ["train", "validation", "test"]
+    present = [split for split in order if getattr(splits, split)]
+    if not present or (not held_out and present == ["validation", "test"]):
+        raise InputError(f"{folder} is a dataset with no train split. Name the files to read.")
+    return present[0]
+
+
+def _account(
+    folder: UPath, names: list[str], split: str, chosen: list[str], validation: list[str]
+) -> str:
+    def listed(some: list[str]) -> str:
+        return ", ".join(some[:4]) + (f" and {len(some) - 4:,} more" if len(some) > 4 else "")
+
+    sentences = [f"{folder} is a dataset. Reading its {split} split: {listed(chosen)}."]
+    if validation:
+        sentences.append(f"Its validation split is {listed(validation)}.")
+    if left_out := sorted({*names} - {*chosen, *validation}):
+        sentences.append(f"Left out: {listed(left_out)}.")
+    return " ".join(sentences)
 
 
 def _walk(folder: UPath) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -189,7 +253,7 @@ def _walk(folder: UPath) -> Iterator[tuple[str, dict[str, Any]]]:
             yield name[len(folder.path) :].lstrip("/"), info
 
 
-def _source_file(location: str, info: dict[str, Any]) -> SourceFile:
+def _source_file(location: str, info: dict[str, Any], kind: Kind | None) -> SourceFile:
     version = " ".join(str(info[key]) for key in _VERSION_KEYS if key in info)
     # A server that tells no version is read afresh each time.
-    return SourceFile(location, info["size"] or 0, version or uuid.uuid4().hex)
+    return SourceFile(location, info["size"] or 0, version or uuid.uuid4().hex, kind)

@@ -1,23 +1,27 @@
 """Tokenizing a group of files into parts, and many groups at once."""
 
+import functools
 import itertools
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 
+import numpy as np
 from upath import UPath
 
 from quillax.config import DataConfig
 from quillax.console import progress
+from quillax.data import markers
 from quillax.data.bulk_encoder import BulkEncoder
 from quillax.data.documents import Advance, Piece, read_pieces
-from quillax.data.sources import SourceFile
+from quillax.data.formats import SourceFile
 from quillax.data.store import PARTS_FOLDER, Part, PartWriter
 from quillax.data.tokenizer import Tokenizer
+from quillax.files import shown
 from quillax.records import read_record
 
 # A part ends at the first document border past either limit. A kill loses at most one.
@@ -28,6 +32,8 @@ BATCH_PIECES = 2**15
 
 # Below this, starting workers takes longer than the work.
 FEWEST_BYTES_FOR_WORKERS = 2**26
+
+Encoder = Callable[[list[bytes], list[bool]], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,10 @@ class Unit:
 
     def tokenize(self, advance: Advance = lambda _: None, *, threads: bool) -> None:
         """Write the parts that are missing."""
-        written, encoder = self.parts(), BulkEncoder(self.tokenizer, threads=threads)
-        pieces = self._pieces(advance)
+        encoder: Encoder = BulkEncoder(self.tokenizer, threads=threads)
+        if self.config.special_tokens == "parse":
+            encoder = functools.partial(markers.parsed_ids, self.tokenizer)
+        written, pieces = self.parts(), self._pieces(advance)
         piece = _first_after(pieces, sum(p.documents + p.empty_documents for p in written))
         for number in itertools.count(len(written)):
             writer = PartWriter(self.folder, f"{self.name}-{number}", self.tokenizer)
@@ -69,7 +77,12 @@ class Unit:
 
     def _pieces(self, advance: Advance) -> Iterator[Piece]:
         for file in self.files:
-            yield from read_pieces(file, self.config, advance)
+            pieces = read_pieces(file, self.config, advance)
+            if self.config.special_tokens is None:
+                pieces = markers.without_rendered_chats(
+                    pieces, shown(file.location), self.tokenizer
+                )
+            yield from pieces
 
 
 def _first_after(pieces: Iterator[Piece], documents: int) -> Piece | None:
@@ -79,7 +92,7 @@ def _first_after(pieces: Iterator[Piece], documents: int) -> Piece | None:
 def _fill(
     writer: PartWriter,
     pieces: Iterator[Piece],
-    encoder: BulkEncoder,
+    encoder: Encoder,
     background: ThreadPoolExecutor,
 ) -> Piece | None:
     """Write pieces until the part is full, and return the first that was left out."""
