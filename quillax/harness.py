@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from quillax.errors import missing_extra
-from quillax.generate.options import Sampling
 from quillax.language_model import LanguageModel, load
 
 try:
@@ -51,7 +50,7 @@ class QuillaxLM(LM):
                 key: asked[key] for key in _SAMPLING_KEYS if key in asked
             }
             count = min(asked["max_gen_toks"], self.lm.context // 2)
-            sampling = Sampling.from_keys(
+            sampling = self.lm.sampling(
                 options | {"max_tokens": count, "stop": [*filter(None, asked["until"])]}
             )
             prompts.append(

@@ -21,6 +21,8 @@ CONFIG_FILE, TOKENIZER_FILE = "config.json", "tokenizer.json"
 TEMPLATE_FILE, SETTINGS_FILE = "chat_template.jinja", "tokenizer_config.json"
 GENERATION_FILE, NAMES_FILE = "generation_config.json", "special_tokens_map.json"
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+ADDED_FILE, ADAPTER_FILE = "added_tokens.json", "adapter_config.json"
+TEMPLATES_FOLDER = "additional_chat_templates"
 _SMALL_FILES = [
     CONFIG_FILE,
     TOKENIZER_FILE,
@@ -29,6 +31,9 @@ _SMALL_FILES = [
     GENERATION_FILE,
     NAMES_FILE,
     INDEX_FILE,
+    ADDED_FILE,
+    ADAPTER_FILE,
+    f"{TEMPLATES_FOLDER}/*.jinja",
 ]
 
 
@@ -36,11 +41,11 @@ def is_foreign(location: PathLike) -> bool:
     """Whether this names a Hugging Face model, and not something of ours."""
     if str(location).startswith(PREFIX):
         return True
-    folder = as_path(location)
+    folder, foreign = as_path(location), (CONFIG_FILE, TOKENIZER_FILE, ADAPTER_FILE)
     with reading(folder):
-        names = (RUN_MARKER, DATA_MARKER, CONFIG_FILE, TOKENIZER_FILE)
+        names = (RUN_MARKER, DATA_MARKER, *foreign)
         found = next((name for name in names if folder.is_dir() and (folder / name).exists()), None)
-    return found in (CONFIG_FILE, TOKENIZER_FILE)
+    return found in foreign
 
 
 class ModelFiles:
@@ -64,14 +69,11 @@ class ModelFiles:
             )
         path = self._folder / name
         with reading(self._folder):
-            if self._repository and name.endswith(".safetensors") and not path.is_file():
+            if self._repository and name not in _SMALL_FILES and not path.is_file():
                 self._download(self._repository, self._folder.name, [name])
             if not path.is_file():
                 return None
-            # Any text passes for a template, and would be copied into runs and exports.
-            if name == TEMPLATE_FILE and not self._owns(path):
-                raise InputError(f"{path} is a link that leaves its folder. Copy the file there.")
-            return path
+            return self._own_template(path) if name == TEMPLATE_FILE else path
 
     def require(self, name: str, remedy: str = "") -> Path:
         if path := self.find(name):
@@ -81,6 +83,15 @@ class ModelFiles:
     def text(self, name: str) -> str | None:
         path = self.find(name)
         return read_text(path, MAX_RECORD_CHARACTERS) if path else None
+
+    def additional_templates(self) -> dict[str, str]:
+        """The chat templates other than the default, by name."""
+        with reading(self._folder):
+            paths = sorted((self._folder / TEMPLATES_FOLDER).glob("*.jinja"))
+            return {
+                path.stem: read_text(self._own_template(path), MAX_RECORD_CHARACTERS)
+                for path in paths
+            }
 
     def json(self, name: str) -> dict[str, Any]:
         """The object in a file, which is empty if there is no such file."""
@@ -102,11 +113,16 @@ class ModelFiles:
                 raise
             raise InputError(f"{self.name}: cannot use {name}. {error}") from None
 
-    def _owns(self, path: Path) -> bool:
-        """Whether any link leads to this folder, to a file of the same name or to a hub cache."""
+    def _own_template(self, path: Path) -> Path:
+        """Any text passes for a template, and would be copied into runs and exports.
+
+        So a link must lead to this folder, to a file of the same name or to a hub cache.
+        """
         real = path.resolve()
         is_cached = real.parent.name == "blobs" and real.parent.parent.name.startswith("models--")
-        return is_cached or real.name == path.name or real.is_relative_to(self._folder.resolve())
+        if is_cached or real.name == path.name or real.is_relative_to(self._folder.resolve()):
+            return path
+        raise InputError(f"{path} is a link that leaves its folder. Copy the file there.")
 
     def _download(self, repository: str, revision: str | None, names: list[str]) -> Path:
         """The folder of the commit. Without a network, it is the one in the cache."""

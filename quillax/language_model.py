@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from quillax.config import DataConfig, InferencePrecision
 from quillax.console import progress
 from quillax.data import chat_template
 from quillax.data.chat_template import Message
+from quillax.data.imported_tokenizer import published, without_generation_config
 from quillax.data.packed_corpus import open_for_scoring
 from quillax.data.tokenizer import MASK
 from quillax.errors import InputError
@@ -32,6 +33,8 @@ from quillax.generate.engine import Engine
 from quillax.generate.job import Job, Update, check_prompt
 from quillax.generate.options import Completion, Sampling
 from quillax.generate.programs import Programs
+from quillax.generate.text_stream import ChatPrompt
+from quillax.interop.generation_config import sampling_for
 from quillax.interop.stored import open_model
 from quillax.model import Params
 from quillax.model.inference import for_inference, inference_kernels
@@ -46,13 +49,18 @@ def load(
     precision: InferencePrecision | None = None,
     tensor: int | None = None,
     allow_plugin: Allowed = (),
+    *,
+    generation_config: bool = True,
 ) -> "LanguageModel":
     """A run's newest checkpoint, a Hugging Face folder, or `hf:OWNER/NAME`.
 
     `tensor` devices split it; by default, the fewest that hold it. A run's plug-in block is
-    imported only if `allow_plugin` names it.
+    imported only if `allow_plugin` names it. Without `generation_config`, a Hugging Face model's
+    own generation settings are set aside.
     """
-    loaded = LanguageModel(model, precision, tensor, allow_plugin)
+    loaded = LanguageModel(
+        model, precision, tensor, allow_plugin, generation_config=generation_config
+    )
     _ = loaded.params
     return loaded
 
@@ -66,10 +74,14 @@ class LanguageModel:
         precision: InferencePrecision | None = None,
         tensor: int | None = None,
         allow_plugin: Allowed = (),
+        *,
+        generation_config: bool = True,
     ) -> None:
         set_up()
         self._stored = stored = open_model(location, allow_plugin=allow_plugin)
         self.config, self.tokenizer = stored.config, stored.tokenizer
+        if not generation_config:
+            self.tokenizer = without_generation_config(self.tokenizer)
         self.name = (
             str(location).removeprefix("hf:")
             if str(location).startswith("hf:")
@@ -136,7 +148,10 @@ class LanguageModel:
 
     def completions(self, prompts: str | Iterable[Prompt], **options: Any) -> Iterator[Completion]:
         """As `generate`, but each comes as soon as it can. An iterator is read as it is needed."""
-        sampling, prompts = _sampling(options), [prompts] if isinstance(prompts, str) else prompts
+        sampling, prompts = (
+            self.sampling(options),
+            [prompts] if isinstance(prompts, str) else prompts,
+        )
         is_one = isinstance(prompts, Sequence) and len(prompts) == 1
         requests = (
             (self.prompt_ids(prompt, "The prompt" if is_one else f"Prompt {number:,}"), sampling)
@@ -150,7 +165,7 @@ class LanguageModel:
 
     def stream(self, prompt: str | Sequence[Message], **options: Any) -> Iterator[str]:
         """The text that follows a prompt or a conversation, in pieces of whole characters."""
-        if (sampling := _sampling(options)).n > 1 or sampling.beams:
+        if (sampling := self.sampling(options)).n > 1 or sampling.beams:
             raise InputError("stream samples one completion. For n or beams, use generate.")
         ids = self.prompt_ids(prompt) if isinstance(prompt, str) else self.chat_ids(prompt)
         return self._streamed(ids, sampling)
@@ -169,16 +184,22 @@ class LanguageModel:
             )
             yield from (job.completion() for job in self.engine.in_order(jobs))
 
+    def sampling(self, options: Mapping[str, Any]) -> Sampling:
+        """The options over the model's own defaults. None is the default, as in OpenAI's API."""
+        given = {key: value for key, value in options.items() if value is not None}
+        return sampling_for(self.tokenizer, given)
+
     def prompt_ids(
         self, prompt: Prompt, name: str = "The prompt", *, limited: bool = True
     ) -> list[int]:
-        """Text gets the model's start token, if it has one. Ids are only checked."""
+        """Text gets any start and end tokens that the tokenizer adds. Ids are only checked."""
         size = self.model.vocab_size
         if isinstance(prompt, str):
-            start = self.tokenizer.usage.start_ids * (self._shape.architecture == "decoder")
-            ids = [*start, *self.tokenizer.encode(prompt)]
+            ids = self.tokenizer.encode(prompt)
+            if self._shape.architecture == "decoder":
+                ids = [*self.tokenizer.usage.start_ids, *ids, *published(self.tokenizer).end_ids]
         elif isinstance(prompt, list | tuple | np.ndarray) and all(_is_id(x, size) for x in prompt):
-            ids = list(map(int, prompt))
+            ids = prompt if isinstance(prompt, ChatPrompt) else list(map(int, prompt))
         else:
             raise InputError(f"{name} must be text, or a list of token ids from 0 to {size - 1:,}.")
         if limited:
@@ -191,7 +212,7 @@ class LanguageModel:
         ids = chat_template.chat_ids(self.tokenizer, chat_template.checked(messages))
         if limited:
             check_prompt(ids, self._shape, "The conversation")
-        return ids
+        return ChatPrompt(ids)
 
     def evaluate(
         self,
@@ -241,17 +262,20 @@ class LanguageModel:
     def likelihoods(self, pairs: Sequence[tuple[Prompt, Prompt]]) -> list[Likelihood]:
         """The log-probability of each ending after its prompt, and whether it is the greedy one."""
         self._shape.require("Scoring an ending", "decoder")
-        encoded: list[Any] = [
-            tasks.encoded_pair(self.tokenizer, prompt, ending)
-            if isinstance(prompt, str) and isinstance(ending, str)
-            else (
-                self.prompt_ids(prompt, limited=False) or [self.tokenizer.end_of_text],
-                self.prompt_ids(ending, limited=False),
-            )
-            for prompt, ending in pairs
-        ]
+        encoded = [self._encoded_pair(prompt, ending) for prompt, ending in pairs]
         with progress("scoring", max(1, len(pairs))) as report:
             return self._likelihoods(self.params, encoded, report)
+
+    def _encoded_pair(self, prompt: Prompt, ending: Prompt) -> tuple[list[int], list[int]]:
+        tokenizer = self.tokenizer
+        if isinstance(prompt, str) and isinstance(ending, str):
+            return tasks.encoded_pair(tokenizer, prompt, ending)
+        if isinstance(prompt, str):
+            prompt = [*tokenizer.usage.start_ids, *tokenizer.encode(prompt)]
+        if isinstance(ending, str):
+            ending = tokenizer.encode(ending, continues=True)
+        beginning = self.prompt_ids(prompt, limited=False) or [tokenizer.end_of_text]
+        return beginning, self.prompt_ids(ending, "The ending", limited=False)
 
     def _streamed(self, ids: list[int], sampling: Sampling) -> Iterator[str]:
         updates = collections.deque[Update]()
@@ -270,11 +294,6 @@ class LanguageModel:
 
     def _forward(self, params: Params, tokens: Tokens) -> jax.Array:
         return self.model.logits(params, self.model.forward(params, tokens)[0])[0]
-
-
-def _sampling(options: dict[str, Any]) -> Sampling:
-    # None means the default, as it does in OpenAI's API.
-    return Sampling.from_keys({key: value for key, value in options.items() if value is not None})
 
 
 def _is_id(value: Any, size: int) -> bool:

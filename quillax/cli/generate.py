@@ -23,10 +23,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _generate(flags: Flags) -> None:
     options = given(flags, Sampling)
-    sampling = Sampling(**options)
+    Sampling(**options)  # A bad option is refused before the model is opened.
     if flags.output is not None and flags.input is None:
         raise InputError("--output is for --input. For one prompt, redirect the command's output.")
-    as_json, model = flags.json or sampling.logprobs is not None, opened(flags)
+    model = opened(flags)
+    sampling = model.sampling(options)
+    as_json = flags.json or sampling.logprobs is not None
     if flags.input is not None:
         completions = complete_file(model, flags.input, sampling, flags.output)
     elif sampling.n == 1 and not (as_json or sampling.beams):

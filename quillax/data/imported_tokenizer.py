@@ -4,25 +4,22 @@ import functools
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from quillax.data.tokenizer import END_OF_TEXT, Tokenizer, Usage, to_utf8
-from quillax.errors import InputError
-from quillax.hub import (
-    CONFIG_FILE,
-    GENERATION_FILE,
-    NAMES_FILE,
-    SETTINGS_FILE,
-    TEMPLATE_FILE,
-    TOKENIZER_FILE,
-    ModelFiles,
+from quillax.data.tokenizer_files import (
+    Json,
+    TokenizerFiles,
+    parsed,
+    surrounding_ids,
+    with_prefix_space,
 )
-
-NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+from quillax.errors import InputError
+from quillax.hub import CONFIG_FILE, GENERATION_FILE, SETTINGS_FILE, TOKENIZER_FILE, ModelFiles
 
 # Byte-level vocabularies write a printable byte as itself, and the others from U+0100 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -32,19 +29,24 @@ _FROM_PRINTABLE = {code: byte for byte, code in _TO_PRINTABLE.items()}
 _SPACE = "\u2581"  # SentencePiece's.
 
 
-class _Added(msgspec.Struct):
-    content: str
+class Published(msgspec.Struct, frozen=True):
+    """What else came with a Hugging Face model. Runs keep it, and exports hand it on."""
 
+    generation: Json = {}
+    """The content of generation_config.json."""
+    settings: Json = {}
+    """Keys of tokenizer_config.json that only other libraries use."""
+    templates: dict[str, str] = {}
+    """Chat templates other than the default, by name."""
+    end_ids: tuple[int, ...] = ()
+    """Those that the tokenizer puts after a prompt."""
 
-class _NamedTemplate(msgspec.Struct):
-    name: str
-    template: str
-
-
-class _Settings(msgspec.Struct):
-    add_bos_token: bool | None = None
-    chat_template: str | list[_NamedTemplate] | None = None
-    additional_special_tokens: list[str | _Added] | None = None
+    @property
+    def suppressed_ids(self) -> list[int]:
+        """Those that the generation settings forbid wherever they would come."""
+        words = self.generation.get("bad_words_ids") or []
+        single = [word[0] for word in words if len(word) == 1]
+        return [*(self.generation.get("suppress_tokens") or []), *single]
 
 
 class _Ends(msgspec.Struct):
@@ -57,28 +59,14 @@ class ImportedTokenizer(Tokenizer):
     """The content of tokenizer.json."""
     separator: str = END_OF_TEXT
     """The special token that each document follows."""
+    published: Published = field(default_factory=Published, repr=False)
 
     @classmethod
-    def from_files(cls, files: ModelFiles) -> "ImportedTokenizer":
-        files.require(
-            TOKENIZER_FILE, "Save its tokenizer there with transformers' save_pretrained."
-        )
-        settings = files.record(SETTINGS_FILE, _Settings)
-        with files.parsing(SETTINGS_FILE):
-            given = files.json(NAMES_FILE) | files.json(SETTINGS_FILE)
-            names = {key: _content(given[key]) for key in NAMED_TOKENS if given.get(key)}
+    def from_files(cls, files: ModelFiles, generation: Json | None = None) -> "ImportedTokenizer":
+        """The `generation` settings suit one model's weights, so a tokenizer alone has none."""
+        read = TokenizerFiles(files)
+        backend, names = read.backend, read.names
         with files.parsing(TOKENIZER_FILE):
-            backend = _parsed(files.text(TOKENIZER_FILE) or "")
-            added = backend.get_added_tokens_decoder().values()
-            also = [*names.values(), *map(_content, settings.additional_special_tokens or [])]
-            known = {token.content for token in added if token.special}
-            backend.add_special_tokens(
-                [
-                    name
-                    for name in also
-                    if name not in known and backend.token_to_id(name) is not None
-                ]
-            )
             tokens, special = _vocabulary(backend)
 
         # As in transformers, the generation settings override the model's.
@@ -88,19 +76,16 @@ class ImportedTokenizer(Tokenizer):
         )
         ends += [special[name] for name in [names.get("eos_token")] if name in special]
         stop_ids = tuple(dict.fromkeys(end for end in ends if 0 <= end < len(tokens)))
-        start_ids = _start_ids(backend)
-        if settings.add_bos_token and not start_ids and names.get("bos_token") in special:
-            start_ids = (special[names["bos_token"]],)
+        start_ids, end_ids = surrounding_ids(backend)
 
         spelt = {number: name for name, number in special.items()}
         candidates = (*start_ids, special.get(END_OF_TEXT), *stop_ids)
         if not (separator := next((spelt[each] for each in candidates if each in spelt), None)):
             raise InputError(f"{files.name} has no end token. Set eos_token in {SETTINGS_FILE}.")
-        template = files.text(TEMPLATE_FILE) or settings.chat_template
-        if isinstance(template, list):
-            template = next((each.template for each in template if each.name == "default"), None)
-        usage = Usage(stop_ids, template, names, start_ids)
-        tokenizer = cls(files.name, "", tokens, special, usage, backend.to_str(), separator)
+        templates = dict(read.templates)
+        usage = Usage(stop_ids, templates.pop("default", None), names, start_ids)
+        extras = Published(generation or {}, read.other_settings, templates, end_ids)
+        tokenizer = cls(files.name, "", tokens, special, usage, backend.to_str(), separator, extras)
         tokenizer.__dict__["_plain"] = _never_marking(backend)  # Spares parsing it again.
         return tokenizer
 
@@ -110,9 +95,9 @@ class ImportedTokenizer(Tokenizer):
 
     @property
     def usable(self) -> np.ndarray:
-        return (self.byte_lengths > 0) | np.isin(
-            np.arange(self.vocab_size), [*self.special.values()]
-        )
+        ids = np.arange(self.vocab_size)
+        is_defined = (self.byte_lengths > 0) | np.isin(ids, [*self.special.values()])
+        return is_defined & ~np.isin(ids, self.published.suppressed_ids)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -137,7 +122,13 @@ class ImportedTokenizer(Tokenizer):
 
     def decode(self, ids: Iterable[int]) -> str:
         text = super().decode(ids)
-        return text.removeprefix(" ") if self._adds_a_space else text
+        return text.removeprefix(" ") if self.drops_first_space else text
+
+    @functools.cached_property
+    def drops_first_space(self) -> bool:
+        """SentencePiece's decoder takes off the space that its encoder puts before a text."""
+        ids = self.encode("a") if self._adds_a_space else self.encode(" a")
+        return self._plain.decode(ids) == "a"
 
     @functools.cached_property
     def _adds_a_space(self) -> bool:
@@ -145,11 +136,11 @@ class ImportedTokenizer(Tokenizer):
 
     @functools.cached_property
     def _plain(self) -> Any:
-        return _never_marking(_parsed(self.definition))
+        return _never_marking(parsed(self.definition))
 
     @functools.cached_property
     def _marking(self) -> Any:
-        return _parsed(self.definition)
+        return parsed(self.definition)
 
     @functools.cached_property
     def _plain_continuing(self) -> Any:
@@ -160,37 +151,25 @@ class ImportedTokenizer(Tokenizer):
         return self._without_space() if self._adds_a_space else self._marking
 
     def _without_space(self) -> Any:
-        """SentencePiece puts a space before a text, in any of three places."""
-        off = {"prepend": "", "prepend_scheme": "never", "add_prefix_space": False}
+        return parsed(with_prefix_space(self.definition, False))
 
-        def changed(part: Any) -> Any:
-            if isinstance(part, dict):
-                return {key: off.get(key, changed(value)) for key, value in part.items()}
-            return [*map(changed, part)] if isinstance(part, list) else part
 
-        parts = msgspec.json.decode(self.definition)
-        parts |= {key: changed(parts[key]) for key in ("normalizer", "pre_tokenizer")}
-        return _parsed(msgspec.json.encode(parts).decode())
+def published(tokenizer: Tokenizer) -> Published:
+    """Nothing comes with a tokenizer of our own."""
+    return tokenizer.published if isinstance(tokenizer, ImportedTokenizer) else Published()
+
+
+def without_generation_config(tokenizer: Tokenizer) -> Tokenizer:
+    """Also without any end token after prompts, which likewise suits only one model's weights."""
+    own = published(tokenizer)
+    if not (isinstance(tokenizer, ImportedTokenizer) and (own.generation or own.end_ids)):
+        return tokenizer
+    return replace(tokenizer, published=msgspec.structs.replace(own, generation={}, end_ids=()))
 
 
 def printable(token: bytes) -> str:
     """A token as byte-level vocabularies spell it."""
     return token.decode("latin-1").translate(_TO_PRINTABLE)
-
-
-def _parsed(definition: str) -> Any:
-    import tokenizers
-
-    try:
-        backend = tokenizers.Tokenizer.from_str(definition)
-    except BaseException as error:
-        if type(error).__name__ not in ("Exception", "PanicException"):  # All that it raises.
-            raise
-        raise InputError(f"The tokenizer is damaged: {error}") from None
-    # A tokenizer that was saved after use remembers these.
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
 
 
 def _never_marking(backend: Any) -> Any:
@@ -200,16 +179,6 @@ def _never_marking(backend: Any) -> Any:
 
 def _ids(backend: Any, text: str) -> list[int]:
     return backend.encode(to_utf8(text).decode(), add_special_tokens=False).ids
-
-
-def _content(token: Any) -> str:
-    token = msgspec.convert(token, str | _Added) if isinstance(token, dict | list | int) else token
-    return token.content if isinstance(token, _Added) else str(token)
-
-
-def _start_ids(backend: Any) -> tuple[int, ...]:
-    probe = backend.encode("a")
-    return tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)])
 
 
 def _vocabulary(backend: Any) -> tuple[list[bytes], dict[str, int]]:
@@ -228,7 +197,8 @@ def _vocabulary(backend: Any) -> tuple[list[bytes], dict[str, int]]:
     found = {n: content(piece) for piece, n in backend.get_vocab(with_added_tokens=False).items()}
     added = backend.get_added_tokens_decoder()
     for number, token in added.items():
-        found[number] = b"" if token.special else token.content.replace(_SPACE, " ").encode()
+        text = token.content if "ByteLevel" in decoder else token.content.replace(_SPACE, " ")
+        found[number] = b"" if token.special else text.encode()
     if not 0 < max(found, default=0) < 2**24:
         raise ValueError("It must have from 2 to 16,777,216 ids.")
     special = {token.content: number for number, token in added.items() if token.special}

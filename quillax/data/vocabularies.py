@@ -5,7 +5,7 @@ from typing import ClassVar
 import msgspec
 
 from quillax import hub
-from quillax.data.imported_tokenizer import ImportedTokenizer
+from quillax.data.imported_tokenizer import ImportedTokenizer, Published
 from quillax.data.tokenizer import (
     END_OF_TEXT,
     FORMAT_VERSION,
@@ -39,6 +39,7 @@ class _Saved(msgspec.Struct):
     usage: Usage = Usage()
     definition: str | None = None
     separator: str = END_OF_TEXT
+    published: Published = Published()
 
 
 def load_tokenizer(source: PathLike) -> Tokenizer:
@@ -60,7 +61,7 @@ def load_tokenizer(source: PathLike) -> Tokenizer:
     if not (has_bytes and all(0 <= each < len(saved.tokens) for each in ids)):
         raise InputError(f"{path} is damaged: it lacks the end-of-text token or a single byte.")
     if saved.definition:
-        return ImportedTokenizer(*common, saved.definition, saved.separator)
+        return ImportedTokenizer(*common, saved.definition, saved.separator, saved.published)
     return Tokenizer(*common)
 
 

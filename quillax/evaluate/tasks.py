@@ -28,10 +28,16 @@ class TaskScore(msgspec.Struct, omit_defaults=True):
 
 
 def encoded_pair(tokenizer: Tokenizer, prompt: str, ending: str) -> tuple[list[int], list[int]]:
-    """The ending gets the prompt's trailing blanks, and the tokens that it has after the prompt."""
-    beginning = tokenizer.encode(prompt.rstrip())
+    """The ending gets the prompt's trailing blanks, and the tokens that it has after the prompt.
+
+    Where one token would span the two, as in "wor" and "ld", the ending is encoded by itself.
+    """
+    text = prompt.rstrip()
+    beginning, whole = tokenizer.encode(text), tokenizer.encode(prompt + ending)
     start = [*tokenizer.usage.start_ids, *beginning] or [tokenizer.end_of_text]
-    return start, tokenizer.encode(prompt + ending)[len(beginning) :]
+    if whole[: len(beginning)] == beginning:
+        return start, whole[len(beginning) :]
+    return start, tokenizer.encode(prompt[len(text) :] + ending, continues=True)
 
 
 def with_shots(

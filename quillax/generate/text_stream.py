@@ -4,18 +4,33 @@ import bisect
 import codecs
 from collections.abc import Sequence
 
-from quillax.data.tokenizer import to_utf8
+from quillax.config import ModelConfig
+from quillax.data.imported_tokenizer import ImportedTokenizer
+from quillax.data.tokenizer import Tokenizer, to_utf8
+
+
+class ChatPrompt(list[int]):
+    """The ids of a conversation. What follows them is a text of its own, and no continuation."""
+
+
+def drops_first_space(prompt: Sequence[int], tokenizer: Tokenizer, model: ModelConfig) -> bool:
+    """Whether the output begins a text, whose first space is then only SentencePiece's mark."""
+    if not (isinstance(tokenizer, ImportedTokenizer) and tokenizer.drops_first_space):
+        return False
+    return isinstance(prompt, ChatPrompt) or model.has_source or not tokenizer.decode_bytes(prompt)
 
 
 class TextStream:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self.is_stopped = False
+    def __init__(self, stops: Sequence[str], drops_first_space: bool = False) -> None:
+        self.is_stopped, self._drops_space = False, drops_first_space
         self._stops = [to_utf8(stop) for stop in stops]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held, self._released = b"", 0
         self._starts: list[int] = []
 
     def add(self, token: bytes) -> None:
+        if token and self._drops_space:
+            token, self._drops_space = token.removeprefix(b" "), False
         self._starts.append(self._released + len(self._held))
         old, self._held = len(self._held), self._held + token
         found = (self._held.find(stop, max(0, old + 1 - len(stop))) for stop in self._stops)

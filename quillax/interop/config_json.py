@@ -23,7 +23,20 @@ _IMPLEMENTED: dict[str, list[Any]] = {
     "partial_rotary_factor": [1],
     "quantization_config": [],
     "pruned_heads": [{}],
+    "is_causal": [True],
+    "attention_chunk_size": [],
+    "per_layer_config": [{}],
+    "configuration_files": [[]],
 }
+# GPT-2 also answers to the other families' names, which then outrank its own.
+_GPT2_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+_ROPE_BASE = 10_000.0
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 class _Rope(msgspec.Struct):
@@ -43,8 +56,9 @@ class _Options(msgspec.Struct):
     intermediate_size: Size | None = None
     n_inner: Size | None = None
     rope_theta: Positive | None = None
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None
+    rope_scaling: Json | None = None
+    rope_parameters: Json | None = None
+    original_max_position_embeddings: Size | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
     sliding_window: Size | None = None
@@ -58,6 +72,8 @@ def imported_config(given: Json) -> tuple[Family, ModelConfig]:
         raise InputError(f"model_type {kind:.60} is not implemented. {suggest('', FAMILIES)}")
     family = FAMILIES[kind]
     given = family.defaults | given
+    if family.weights is names.GPT2:
+        given |= {own: given[alias] for alias, own in _GPT2_ALIASES.items() if alias in given}
     for key, values in _IMPLEMENTED.items():
         if given.get(key) is not None and given[key] not in values:
             raise _unimplemented(key, given[key])
@@ -95,6 +111,8 @@ def _bias(family: Family, options: _Options) -> Any:
 
 def _window(family: Family, options: _Options, config: ModelConfig) -> int | None:
     is_qwen = family.model_type.startswith("qwen")
+    if unknown := set(options.layer_types or []) - _LAYER_TYPES:
+        raise _unimplemented("layer_types", min(unknown))
     if not family.has_window or not options.sliding_window:
         return None
     if is_qwen and not options.use_sliding_window:
@@ -109,19 +127,31 @@ def _window(family: Family, options: _Options, config: ModelConfig) -> int | Non
 
 
 def _rope(options: _Options, config: ModelConfig) -> Json:
-    rope = options.rope_scaling or options.rope_parameters or _Rope()
-    newer = options.rope_parameters and options.rope_parameters.rope_theta
-    settings: Json = {"rope_base": rope.rope_theta or options.rope_theta or newer or 10_000.0}
+    given = options.rope_scaling or options.rope_parameters or {}
+    if given.keys() & _LAYER_TYPES:
+        raise _unimplemented("rope_parameters", "for each kind of layer")
+    rope = msgspec.convert(given, _Rope)
+    settings: Json = {"rope_base": rope.rope_theta or options.rope_theta or _ROPE_BASE}
+    newer = (options.rope_parameters or {}).get("rope_theta", _ROPE_BASE)
+    if not (rope.rope_theta or options.rope_theta) and newer != _ROPE_BASE:
+        raise InputError(
+            "rope_scaling replaces rope_parameters in transformers, which then loses its "
+            "rope_theta. Move the scaling into rope_parameters."
+        )
     if rope.partial_rotary_factor not in (None, 1):
         raise _unimplemented("partial_rotary_factor", rope.partial_rotary_factor)
     if (kind := rope.rope_type or rope.type) == "default":
         return settings
     if kind not in ("linear", "llama3"):
         raise _unimplemented("rope_scaling's rope_type", kind)
-    turns = [rope.high_freq_factor, rope.low_freq_factor] * (kind == "llama3")
+    turns = [rope.high_freq_factor, rope.low_freq_factor] if kind == "llama3" else []
     if not (rope.factor and all(turns)):
         raise InputError(f"RoPE scaling of type {kind} lacks one of its factors.")
-    original = rope.original_max_position_embeddings or config.context
+    original = (
+        options.original_max_position_embeddings
+        or rope.original_max_position_embeddings
+        or config.context
+    )
     bands = [original / each for each in turns if each]
     return settings | {"rope_factor": rope.factor, "rope_bands": bands}
 

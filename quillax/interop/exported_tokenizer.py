@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from quillax.data.imported_tokenizer import ImportedTokenizer, printable
+from quillax.data.imported_tokenizer import ImportedTokenizer, printable, published
 from quillax.data.tokenizer import Tokenizer
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
@@ -55,6 +55,15 @@ def definition(tokenizer: Tokenizer) -> dict[str, Any]:
             "merges": merges,
         },
     }
+
+
+def chat_templates(tokenizer: Tokenizer) -> str | list[dict[str, str]] | None:
+    """The one template, or a list of named ones."""
+    default, others = tokenizer.usage.chat_template, published(tokenizer).templates
+    if not others:
+        return default
+    every = {"default": default, **others}
+    return [{"name": name, "template": text} for name, text in every.items() if text]
 
 
 def token_names(tokenizer: Tokenizer) -> dict[str, str]:

@@ -11,11 +11,13 @@ from jax.sharding import Mesh
 
 from quillax import hub
 from quillax.config import Config, DataConfig
-from quillax.data.imported_tokenizer import ImportedTokenizer
+from quillax.data.imported_tokenizer import ImportedTokenizer, without_generation_config
 from quillax.data.tokenizer import Tokenizer
+from quillax.errors import InputError
 from quillax.files import PathLike
 from quillax.interop.config_json import imported_config
-from quillax.interop.tensors import Tensors
+from quillax.interop.generation_config import imported_generation
+from quillax.interop.tensors import Tensors, WeightFiles
 from quillax.model import Kernels, Params, Transformer
 from quillax.model.weights import abstract_params, map_weights, merged
 from quillax.plugins import Allowed, check_allowed
@@ -63,6 +65,10 @@ class TrainedModel(StoredModel):
         self.folder, self._step = RunFolder(location), step
         self.run = self.folder.read()
         self.location, self.tokenizer = str(self.folder.path), self.run.tokenizer
+        if (
+            not self.run.history.origin
+        ):  # Its tokenizer may be another model's, but not its weights.
+            self.tokenizer = without_generation_config(self.tokenizer)
         self.config = replace(self.run.config, model=replace(self.run.config.model, lora_rank=0))
 
     @property
@@ -98,19 +104,32 @@ def _layer(blocks: Params, index: int) -> Params:
 class ImportedModel(StoredModel):
     def __init__(self, location: PathLike) -> None:
         self._files = files = hub.ModelFiles(location)
+        if files.find(hub.ADAPTER_FILE):
+            raise InputError(
+                f"{files.name} holds a PEFT adapter ({hub.ADAPTER_FILE}), which transformers would "
+                "apply and Quillax cannot load. Merge it with PEFT's merge_and_unload, and save "
+                "the result in a folder of its own."
+            )
         files.require(hub.CONFIG_FILE)
         with files.parsing(hub.CONFIG_FILE):
             self._family, model = imported_config(files.json(hub.CONFIG_FILE))
-        self.location, self.tokenizer = files.location, ImportedTokenizer.from_files(files)
+        self.location = files.location
+        self.tokenizer = ImportedTokenizer.from_files(files, imported_generation(files))
+        if model.tie_embeddings and self._weights.has_own_head(self._family.weights):
+            model = replace(model, tie_embeddings=False)
         self.config = Config(model, DataConfig(tokenizer=self.location))
 
     @property
     def identity(self) -> str:
-        return f"{self.location} {[path.stat().st_mtime for path in self.tensors.paths]}"
+        return f"{self.location} {[path.stat().st_mtime for path in self._weights.paths]}"
+
+    @functools.cached_property
+    def _weights(self) -> WeightFiles:
+        return WeightFiles(self._files)
 
     @functools.cached_property
     def tensors(self) -> Tensors:
-        return Tensors(self._files, self._family.weights, self.model())
+        return Tensors(self._weights, self._family.weights, self.model())
 
     def params(self, mesh: Mesh) -> Params:
         return map_weights(lambda w: self.tensors.read(w, mesh).astype(jnp.float32), self.model())

@@ -12,12 +12,13 @@ import safetensors
 from quillax import sharding
 from quillax.errors import InputError
 from quillax.files import reading
-from quillax.hub import INDEX_FILE, WEIGHTS_FILE, ModelFiles
+from quillax.hub import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, ModelFiles
 from quillax.interop.names import Names
 from quillax.model import Transformer
 from quillax.model.weights import Weight, map_weights
 
 _TYPES = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16, "F64": jnp.float32}
+_ROWS_AT_ONCE = 4096
 # Constants that some versions of transformers saved beside the weights.
 _BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 
@@ -26,12 +27,16 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-class Tensors:
-    """Checks every name, shape and type against the model before anything is read."""
+class _Config(msgspec.Struct):
+    transformers_weights: str | None = None
 
-    def __init__(self, files: ModelFiles, names: Names, model: Transformer) -> None:
-        self._source, self._names, self._model = files.name, names, model
-        self._slices: dict[str, Any] = {}
+
+class WeightFiles:
+    """The tensors in a model's files, unread, by their names without a prefix."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.source = files.name
+        self.slices: dict[str, Any] = {}
         remedy = "Only safetensors are read, since a pickle can run code."
         self.paths = [files.require(file, remedy) for file in _file_names(files)]
         for path in self.paths:
@@ -40,7 +45,32 @@ class Tensors:
                     opened = safetensors.safe_open(path, "numpy")
             except safetensors.SafetensorError as error:
                 raise InputError(f"{path} is damaged or incomplete: {error}") from None
-            self._slices |= {_bare(key): opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+            self.slices |= {_bare(key): opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+
+    def has_own_head(self, names: Names) -> bool:
+        """Whether the head differs from the embedding. transformers then does not tie them."""
+        head, table = (self.slices.get(_bare(names.of(name))) for name in ("head", "embedding"))
+        if head is None or table is None:
+            return False
+        shape, types = head.get_shape(), {head.get_dtype(), table.get_dtype()}
+        if shape != table.get_shape() or not shape or not types <= _TYPES.keys():
+            return True  # `Tensors` then says what is wrong with it.
+        for start in range(0, shape[0], _ROWS_AT_ONCE):
+            rows = slice(start, min(shape[0], start + _ROWS_AT_ONCE))
+            if not np.array_equal(head[rows].astype(np.float32), table[rows].astype(np.float32)):
+                return True
+        return False
+
+
+class Tensors:
+    """Checks every name, shape and type against the model before anything is read."""
+
+    def __init__(self, files: WeightFiles, names: Names, model: Transformer) -> None:
+        self._source, self._names, self._model = files.source, names, model
+        self._slices = dict(files.slices)
+        if model.config.tie_embeddings and (head := _bare(names.of("head"))) in self._slices:
+            # The one matrix may have been saved under either name, or both.
+            self._slices.setdefault(_bare(names.of("embedding")), self._slices.pop(head))
         self._check()
 
     def read(self, weight: Weight, mesh: jax.sharding.Mesh, layer: int | None = None) -> jax.Array:
@@ -81,8 +111,7 @@ class Tensors:
         return self._names.transposed and weight.is_matrix and "layers" in weight.axes
 
     def _check(self) -> None:
-        # transformers ignores the head of a tied model.
-        unused = {key for key in self._slices if not _BUFFERS.fullmatch(key)} - {"lm_head.weight"}
+        unused = {key for key in self._slices if not _BUFFERS.fullmatch(key)}
 
         def check(weight: Weight) -> None:
             rows, *rest = self._shape(weight)
@@ -105,9 +134,14 @@ class Tensors:
 
 
 def _file_names(files: ModelFiles) -> list[str]:
-    if files.find(WEIGHTS_FILE) or not files.find(INDEX_FILE):
-        return [WEIGHTS_FILE]
-    return sorted(set(files.record(INDEX_FILE, _Index).weight_map.values()))
+    name = files.record(CONFIG_FILE, _Config).transformers_weights
+    if name is None:
+        is_sharded = files.find(INDEX_FILE) and not files.find(WEIGHTS_FILE)
+        name = INDEX_FILE if is_sharded else WEIGHTS_FILE
+    if not name.endswith(".index.json"):
+        return [name]
+    files.require(name)
+    return sorted(set(files.record(name, _Index).weight_map.values()))
 
 
 def _bare(name: str) -> str:

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from quillax.config import InferencePrecision, ModelConfig
+from quillax.data.imported_tokenizer import published
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError, missing_extra
 from quillax.interop import names
-from quillax.interop.exported_tokenizer import definition, token_names
+from quillax.interop.exported_tokenizer import chat_templates, definition, token_names
 from quillax.interop.exported_weights import exported_weights
 from quillax.interop.families import family_of
+from quillax.interop.generation_config import exported_generation, sampling_defaults
 from quillax.interop.stored import StoredModel
 from quillax.model.positions import slowing
 
@@ -25,6 +27,13 @@ _SPLITTINGS = {
     0x8E7B5326: "gpt-2",
     0xA9203A72: "llama-bpe",
     0xE23E3236: "gpt-4o",
+}
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
 }
 _TENSOR_TYPES = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0"}
 
@@ -78,6 +87,7 @@ def write(stored: StoredModel, path: Path, precision: InferencePrecision) -> Non
     )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_settings(writer, config)
+    _add_sampling(writer, stored.tokenizer)
     _add_tokenizer(writer, stored.tokenizer, stored.model().vocab_size)
 
     for name, value in exported_weights(stored, names.GGUF_GPT2 if kind == "gpt2" else names.GGUF):
@@ -117,6 +127,14 @@ def _add_settings(writer: Any, config: ModelConfig) -> None:
         writer.add_rope_scaling_factor(config.rope_factor)
 
 
+def _add_sampling(writer: Any, tokenizer: Tokenizer) -> None:
+    defaults = sampling_defaults(published(tokenizer).generation)
+    for ours, theirs in _SAMPLING_KEYS.items():
+        if ours in defaults:
+            add = writer.add_int32 if ours == "top_k" else writer.add_float32
+            add(f"general.sampling.{theirs}", defaults[ours])
+
+
 def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     from gguf import TokenType
 
@@ -145,9 +163,13 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     others = [token for token in tokenizer.stop_ids[::-1] if token != end]
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
         add(token)
-    writer.add_bos_token_id(
-        tokenizer.special.get(named.get("bos_token", ""), tokenizer.end_of_text)
+    start = (
+        usage.start_ids[0] if usage.start_ids else exported_generation(tokenizer)["bos_token_id"]
     )
+    writer.add_bos_token_id(start if start in entries else tokenizer.end_of_text)
     writer.add_add_bos_token(bool(usage.start_ids))
-    if usage.chat_template:
-        writer.add_chat_template(usage.chat_template)
+    writer.add_add_eos_token(bool(published(tokenizer).end_ids))
+    if (padding := tokenizer.special.get(named.get("pad_token", ""))) is not None:
+        writer.add_pad_token_id(padding)
+    if templates := chat_templates(tokenizer):
+        writer.add_chat_template(templates)

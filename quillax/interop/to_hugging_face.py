@@ -10,6 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from quillax.config import Precision
+from quillax.data.imported_tokenizer import published
 from quillax.files import as_path
 from quillax.hub import (
     CONFIG_FILE,
@@ -20,9 +21,10 @@ from quillax.hub import (
     WEIGHTS_FILE,
 )
 from quillax.interop.config_json import exported_config
-from quillax.interop.exported_tokenizer import definition, token_names
+from quillax.interop.exported_tokenizer import chat_templates, definition, token_names
 from quillax.interop.exported_weights import exported_weights
 from quillax.interop.families import family_of
+from quillax.interop.generation_config import exported_generation
 from quillax.interop.stored import StoredModel
 from quillax.records import write_record
 
@@ -31,26 +33,25 @@ SHARD_BYTES = 2**31
 
 def write(stored: StoredModel, folder: Path, precision: Precision) -> None:
     config, tokenizer = stored.config.model, stored.tokenizer
-    names, stops = token_names(tokenizer), tokenizer.stop_ids
-    ids = {
-        f"{key}_id": tokenizer.special.get(names.get(key, "")) for key in ("bos_token", "pad_token")
-    }
-    ends = {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+    names, stops, extras = token_names(tokenizer), tokenizer.stop_ids, published(tokenizer)
+    generation = exported_generation(tokenizer)
     records: dict[str, Any] = {
         CONFIG_FILE: exported_config(config, stored.model().vocab_size)
         # Given a pad_token_id, transformers would stop training that token's embedding.
-        | {"bos_token_id": ids["bos_token_id"], "eos_token_id": stops[0]}
+        | {"bos_token_id": generation["bos_token_id"], "eos_token_id": stops[0]}
         | {"dtype": precision, "torch_dtype": precision},
-        GENERATION_FILE: ids | ends,
+        GENERATION_FILE: generation,
         TOKENIZER_FILE: definition(tokenizer),
-        SETTINGS_FILE: names
+        SETTINGS_FILE: extras.settings
+        | names
         | {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
             "model_max_length": config.context,
             "clean_up_tokenization_spaces": False,
             "add_bos_token": bool(tokenizer.usage.start_ids),
-            "chat_template": tokenizer.usage.chat_template,
+            "add_eos_token": bool(extras.end_ids),
+            "chat_template": chat_templates(tokenizer),
         },
     }
     weights = exported_weights(stored, family_of(config).weights)

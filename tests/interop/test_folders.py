@@ -12,6 +12,7 @@ from quillax import sharding
 from quillax.interop import to_hugging_face
 from quillax.interop.stored import open_model
 from tests.helpers import assert_trees_close, snapshot
+from tests.interop.folders import edit
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +25,6 @@ def exported(random_model, tmp_path_factory):
 @pytest.fixture
 def folder(exported, tmp_path):
     return shutil.copytree(exported, tmp_path / "model")
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
 def test_several_files_stream_into_their_shards(random_model, exported, tmp_path, monkeypatch):
