@@ -44,16 +44,11 @@ def main() -> None:
 def _limit_memory(added: int) -> None:
     """Let the address space grow by `added` bytes. Only Linux enforces such a limit."""
     if sys.platform == "linux":
-        wanted = _bytes_at_start() + added
+        pages = int(Path("/proc/self/statm").read_bytes().split()[0])
+        wanted = pages * resource.getpagesize() + added
         soft, hard = resource.getrlimit(resource.RLIMIT_AS)
         if soft == resource.RLIM_INFINITY or wanted < soft:
             resource.setrlimit(resource.RLIMIT_AS, (wanted, hard))
-
-
-@functools.cache
-def _bytes_at_start() -> int:
-    pages = int(Path("/proc/self/statm").read_text().split()[0])
-    return pages * resource.getpagesize()
 
 
 def _rendered(request: dict[str, Any], variables: dict[str, Any]) -> str:

@@ -44,6 +44,8 @@ class Example:
     """Its targets alone. Of chats, those are the assistant's turns."""
     source_text: str | None = None
     """What an encoder-decoder's encoder reads."""
+    spelt_markers: tuple[str, ...] = ()
+    """Special tokens that the row only spells, in ordinary tokens. In `text` they look the same."""
 
 
 def density(tokenizer: Tokenizer, path: str, config: DataConfig) -> Density:
@@ -78,8 +80,14 @@ def batch_of(run_folder: PathLike, step: int, **moved: Any) -> list[Example]:
         if run.config.model.is_causal:
             last = np.flatnonzero(own != UNSCORED)[-1]  # Only padding comes after it.
             ids = [*ids[: last + 1], scored[-1]]
-        texts = [run.tokenizer.spelling(ids), run.tokenizer.spelling(scored)]
+        text, scored_text = run.tokenizer.spelling(ids), run.tokenizer.spelling(scored)
+        source_text = None
         if tokens.source:
-            texts.append(run.tokenizer.spelling(np.trim_zeros(tokens.source.ids[row], "b")))
-        examples.append(Example(corpus.sources[source].name, ids, *texts))
+            source_text = run.tokenizer.spelling(np.trim_zeros(tokens.source.ids[row], "b"))
+        name, spelt = corpus.sources[source].name, _spelt_markers(run.tokenizer, ids)
+        examples.append(Example(name, ids, text, scored_text, source_text, spelt))
     return examples
+
+
+def _spelt_markers(tokenizer: Tokenizer, ids: list[int]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(tokenizer.spellings.findall(tokenizer.decode(ids))))
