@@ -31,6 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     tokens.add_argument("--text", "--prompt", metavar="TEXT", type=text, help="The text to split.")
     add_action(tokens, _tokens)
     add_data(tokens)
+    add_settings(tokens, DataConfig, {"special_tokens"})
 
     inside.add_views(views)
 

@@ -4,7 +4,7 @@ A field that changes what a record means is honoured or refused. The others are 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +58,13 @@ def is_chat(record: Any) -> bool:
     fields = _named(record)
     is_preference = {"chosen", "rejected"} <= fields.keys() and "text" not in fields
     return bool(_list_key(fields) or _pair_keys(fields) or is_preference)
+
+
+def are_chat_columns(names: Sequence[str]) -> bool:
+    """Whether these can only be a header. A lone word or a phrase could begin any text."""
+    fields = _named(dict.fromkeys(names))
+    are_words = len(names) > 1 and all(name.isidentifier() for name in fields if name)
+    return are_words and bool(_pair_keys(fields) or fields.keys() & set(_LISTS))
 
 
 def chat_of(record: Any, *, is_flat: bool = False) -> Chat:

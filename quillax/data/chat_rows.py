@@ -12,9 +12,9 @@ from quillax.data.cells import UnreadFields
 from quillax.data.chat_layouts import Chat
 from quillax.data.chat_template import REASONING_KEYS, Template
 from quillax.data.conversations import read_conversations
+from quillax.data.formats import SourceFile
 from quillax.data.packing import PackedRows, flagged, round_length
 from quillax.data.replies import DATE, Example, examples
-from quillax.data.sources import SourceFile
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 

@@ -1,23 +1,32 @@
 """Files of chats."""
 
-from collections.abc import Iterator, Sequence
+import csv
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from quillax.config import DataConfig
 from quillax.data.cells import is_blank
-from quillax.data.chat_layouts import Chat, chat_of, is_chat
-from quillax.data.documents import read_rows
-from quillax.data.sources import SourceFile, find
+from quillax.data.chat_layouts import Chat, are_chat_columns, chat_of, is_chat
+from quillax.data.documents import read_pieces, read_rows
+from quillax.data.formats import SourceFile
+from quillax.data.sources import find
+from quillax.data.tables import DELIMITERS
 from quillax.errors import InputError
 from quillax.files import shown
 
+_HEADER_BYTES = 4096
 
-def holds_chats(paths: Sequence[str], config: DataConfig) -> bool:
+
+def holds_chats(
+    paths: Sequence[str], config: DataConfig, is_chat: Callable[[Any], bool] = is_chat
+) -> bool:
     """Judged by the first record. Naming a text key asks for plain text."""
     if config.text_key != DataConfig.text_key:
         return False
-    for file in find(paths, quietly=True).documents:
-        if file.kind in ("json", "parquet"):
+    for number, found in enumerate(find(paths, quietly=True).documents):
+        # Looking into every file of a large corpus would be slow.
+        file = _as_table_if_headed(found, config) if number == 0 else found
+        if file.has_records:
             for _, record in _filled_rows(file, config):
                 return is_chat(record)
     return False
@@ -25,17 +34,30 @@ def holds_chats(paths: Sequence[str], config: DataConfig) -> bool:
 
 def read_conversations(file: SourceFile, config: DataConfig) -> Iterator[tuple[str, Chat]]:
     """Each chat, after its place for messages."""
-    if file.kind not in ("json", "parquet"):
+    file = _as_table_if_headed(file, config)
+    if not file.has_records:
         raise InputError(
             f"{shown(file.location)} is plain text, but other data is chats. Train on one kind, "
             "and use a glob to leave the other out."
         )
     for place, record in _filled_rows(file, config):
         try:
-            chat = chat_of(record, is_flat=file.kind in ("csv", "tsv"))
+            chat = chat_of(record, is_flat=file.kind == "table")
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         yield place, chat
+
+
+def _as_table_if_headed(file: SourceFile, config: DataConfig) -> SourceFile:
+    """Spreadsheets save tables as .txt too. One is known by the columns of a chat in its header."""
+    if file.kind in ("text", None):
+        text, _ = next(read_pieces(file, config), (b"", True))
+        header = text[:_HEADER_BYTES].decode(errors="replace").splitlines()[:1]
+        for delimiter in DELIMITERS:
+            columns = next(csv.reader(header, delimiter=delimiter), [])
+            if are_chat_columns(columns):
+                return file._replace(kind="table")
+    return file
 
 
 def _filled_rows(file: SourceFile, config: DataConfig) -> Iterator[tuple[str, Any]]:

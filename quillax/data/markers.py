@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from quillax.console import log
-from quillax.data.tokenizer import END_OF_TEXT, RESERVED, Tokenizer
+from quillax.data.tokenizer import END_OF_TEXT, END_OF_TURN, Tokenizer
 from quillax.errors import InputError
 
 _EDGE_BYTES = 256
@@ -20,7 +20,7 @@ def without_rendered_chats(
     One that only mentions a marker passes, since any large crawl has some.
     """
     markers = {spelling for spelling in tokenizer.special if spelling != END_OF_TEXT}
-    ends = {RESERVED[-1], *map(tokenizer.special_names.get, tokenizer.stop_ids)}
+    ends = {END_OF_TURN, *map(tokenizer.special_names.get, tokenizer.stop_ids)}
     openings = tuple(marker.encode() for marker in markers)
     first_bytes = {opening[:1] for opening in openings}
     closings = tuple(marker.encode() for marker in markers & ends)

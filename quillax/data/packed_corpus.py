@@ -1,11 +1,13 @@
 """From files of conversations or of pairs to packed rows, for training and for scoring."""
 
+import dataclasses
 import hashlib
 
 import numpy as np
 
 from quillax.config import Config, DataConfig, ModelConfig
 from quillax.data import holdout
+from quillax.data.chat_layouts import is_chat
 from quillax.data.chat_rows import SHORTEST_ROW, ChatReader, Record
 from quillax.data.chat_template import with_template
 from quillax.data.conversations import holds_chats
@@ -13,9 +15,10 @@ from quillax.data.corpus import Corpus, Source, open_corpus, open_tokens, source
 from quillax.data.packing import PackedRows, round_length
 from quillax.data.pairs import PairReader
 from quillax.data.preparation import text_files
-from quillax.data.sources import apart_from
+from quillax.data.sources import apart_from, current_rules, find
 from quillax.data.stream import Stream
-from quillax.data.tokenizer import Tokenizer
+from quillax.data.tokenizer import END_OF_TURN, Tokenizer
+from quillax.data.version_1_chats import Version1ChatReader, is_version_1_chat
 from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError
 
@@ -26,22 +29,23 @@ def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     """A run's data, whether it is text, chats or pairs."""
     data = config.data
     if not is_packed(data, config.model):
-        return open_corpus(data, tokenizer)
+        return _open_text(data, tokenizer)
     frozen = config.model.lora_rank or config.optimizer.freeze_embeddings
-    tokenizer = tokenizer or load_tokenizer(data.tokenizer or "bytes")
+    tokenizer = tokenizer or load_tokenizer(data.tokenizer or data.default_tokenizer or "bytes")
     asked = config.train.sequence_length
     limit = asked or min(config.model.context, LONGEST_DEFAULT_ROW)
     reader = _reader(data, config.model, tokenizer, limit, trains_embeddings=not frozen)
 
-    given = text_files([data.validation]) if isinstance(data.validation, str) else []
+    given = text_files([data.validation], held_out=True) if isinstance(data.validation, str) else []
     training, held_out = [], []
     groups = [(path,) for path in data.paths] if data.weights else [data.paths]
     for paths, weight in zip(groups, data.shares, strict=True):
         name = source_name(paths)
-        records = reader.read(name, apart_from(text_files(paths), given))
-        kept, held = (
-            (records, []) if isinstance(data.validation, str) else _split(records, data.validation)
-        )
+        kept, held = reader.read(name, apart_from(text_files(paths), given)), list[Record]()
+        if data.validation is None and (split := find(paths, quietly=True).validation):
+            held = reader.read(f"{name} (validation)", split)
+        elif not isinstance(data.validation, str):
+            kept, held = _split(kept, data.validation)
         if not kept or (not held and data.validation and not given):
             raise InputError(
                 f"{name} has too few different records to hold some out. "
@@ -64,6 +68,18 @@ def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     )
 
 
+def _open_text(data: DataConfig, tokenizer: Tokenizer | None) -> Corpus:
+    """If the text is chats in ChatML, the model gets that template, and ends its turns."""
+    corpus = open_corpus(data, tokenizer)
+    end_of_turn = corpus.tokenizer.special.get(END_OF_TURN)
+    if data.special_tokens == "parse" and end_of_turn is not None:
+        streams = (source.tokens for source in corpus.sources if isinstance(source.tokens, Stream))
+        if any(end_of_turn in next(stream.blocks()) for stream in streams):
+            chatting = with_template(corpus.tokenizer).also_stopping_at(end_of_turn)
+            return dataclasses.replace(corpus, tokenizer=chatting)
+    return corpus
+
+
 def open_for_scoring(
     config: DataConfig, model: ModelConfig, tokenizer: Tokenizer, context: int
 ) -> tuple[Stream | PackedRows, int]:
@@ -72,7 +88,7 @@ def open_for_scoring(
         tokens = open_tokens(config.paths, config, tokenizer)
         return tokens, round_length(len(tokens), context, SHORTEST_ROW)
     reader = _reader(config, model, tokenizer, context)
-    records = reader.read(source_name(config.paths), text_files(config.paths))
+    records = reader.read(source_name(config.paths), text_files(config.paths, held_out=True))
     return _packed(reader, records, reader.row_length), reader.row_length
 
 
@@ -80,9 +96,12 @@ def is_packed(data: DataConfig, model: ModelConfig) -> bool:
     """Whether the data is chats or pairs, which are packed into rows."""
     if data.targets or data.validation_targets:
         model.require("data.targets", "encoder-decoder")
-    if is_chat := not model.has_source and holds_chats(data.paths, data):
+    if model.has_source:
+        return True
+    is_one = is_version_1_chat if current_rules() == 1 else is_chat
+    if found := holds_chats(data.paths, data, is_one):
         model.require("A file of chats", "decoder")
-    return is_chat or model.has_source
+    return found
 
 
 def _reader(
@@ -90,7 +109,8 @@ def _reader(
 ) -> "ChatReader | PairReader":
     if model.has_source:
         return PairReader(tokenizer, data, limit)
-    return ChatReader(with_template(tokenizer, **template), data, limit)
+    reader = Version1ChatReader if current_rules() == 1 else ChatReader
+    return reader(with_template(tokenizer, **template), data, limit)
 
 
 def _packed(reader: ChatReader | PairReader, records: list[Record], length: int) -> PackedRows:

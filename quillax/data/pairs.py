@@ -8,10 +8,11 @@ import numpy as np
 from quillax.batch import UNSCORED, Batch
 from quillax.config import DataConfig
 from quillax.console import log
-from quillax.data.documents import is_pair, read_lines, read_rows
+from quillax.data.cells import UnreadFields, as_text, is_blank
+from quillax.data.documents import PAIR_KEYS, is_pair, read_lines, read_rows
+from quillax.data.formats import SourceFile
 from quillax.data.packing import PackedRows, isolated, packed, round_length
 from quillax.data.preparation import text_files
-from quillax.data.sources import SourceFile
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.files import shown
@@ -22,7 +23,9 @@ Pair = list[np.ndarray]
 """The ids of a source and of its target."""
 
 
-def read_pairs(files: Sequence[SourceFile], config: DataConfig) -> Iterator[tuple[str, str]]:
+def read_pairs(
+    files: Sequence[SourceFile], config: DataConfig, unread: UnreadFields | None = None
+) -> Iterator[tuple[str, str]]:
     """From records, or from files of lines whose targets `config` names."""
     aligned = [*zip(config.paths, config.targets, strict=False)]
     if config.validation_targets:
@@ -32,13 +35,18 @@ def read_pairs(files: Sequence[SourceFile], config: DataConfig) -> Iterator[tupl
         if file.location in targets:
             yield from _aligned(file, targets[file.location], config)
             continue
-        if file.kind not in ("json", "parquet"):
+        if not file.has_records:
             raise InputError(
                 f"{shown(file.location)} is plain text, and an encoder-decoder needs pairs. Name "
                 "the file of its lines' targets with --data.targets or --data.validation-targets, "
                 'or give JSONL with "source" and "target".'
             )
         for place, record in read_rows(file, config):
+            if isinstance(record, dict):
+                others = (key for key in record if key not in PAIR_KEYS)
+                if unread:
+                    unread.add(key for key in others if not is_blank(record[key]))
+                record = {key: as_text(value) for key, value in record.items()}
             if not is_pair(record):
                 raise InputError(
                     f'{place}: expected text in "source" and "target", but found {record!r:.120}.'
@@ -70,6 +78,7 @@ class PairReader:
     def __init__(self, tokenizer: Tokenizer, config: DataConfig, limit: int) -> None:
         self.tokenizer = tokenizer.also_stopping_at(tokenizer.end_of_text)
         self.config, self.limit, self._longest = config, limit, 0
+        self._unread = UnreadFields()
 
     @property
     def row_length(self) -> int:
@@ -77,7 +86,7 @@ class PairReader:
 
     def read(self, name: str, files: Sequence[SourceFile]) -> list[Pair]:
         pairs, long, empty = [], 0, 0
-        for texts in read_pairs(files, self.config):
+        for texts in read_pairs(files, self.config, self._unread):
             pair = [np.array(self.tokenizer.encode(text), np.int32) for text in texts]
             if not all(text.strip() for text in texts):
                 empty += 1
@@ -90,6 +99,7 @@ class PairReader:
         if not pairs:
             raise InputError(f"{name} has no pair to use: {losses}.")
         log.info(f"{name}: {len(pairs):,} pairs; {losses}")
+        self._unread.report(name)
         return pairs
 
     def pack(self, pairs: Sequence[Pair], length: int) -> PackedRows:

@@ -17,7 +17,8 @@ from quillax.records import write_record
 FORMAT_VERSION = 1
 VOCABULARY_FILE = "vocabulary.json"
 END_OF_TEXT, MASK = "<|endoftext|>", "[MASK]"
-RESERVED = (END_OF_TEXT, "<|im_start|>", "<|im_end|>")
+END_OF_TURN = "<|im_end|>"
+RESERVED = (END_OF_TEXT, "<|im_start|>", END_OF_TURN)
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

@@ -1,6 +1,7 @@
-"""Chats as runs of format version 1 read them. It serves only to resume those on the same tokens.
+"""Chats as the first release read them (`sources.RULES`).
 
-This reading ignores most fields, and is wrong for templates that rewrite a finished turn.
+It serves only to resume the runs of that release on the same tokens.
+It ignores most fields, and is wrong for templates that rewrite a finished turn.
 """
 
 from collections.abc import Iterator
@@ -12,8 +13,8 @@ from quillax.data.chat_layouts import chat_of
 from quillax.data.chat_rows import ChatReader
 from quillax.data.chat_template import ROLES, Message, Template
 from quillax.data.documents import read_rows
+from quillax.data.formats import SourceFile
 from quillax.data.replies import DATE, Example, examples
-from quillax.data.sources import SourceFile
 from quillax.errors import InputError
 
 _LISTS = ("messages", "conversations", "conversation")
@@ -68,6 +69,13 @@ class Version1ChatReader(ChatReader):
                 break
         if current.ids:
             yield current
+
+
+def is_version_1_chat(record: Any) -> bool:
+    return isinstance(record, dict) and (
+        any(isinstance(record.get(key), list) for key in _LISTS)
+        or any(question in record and answer in record for question, answer in _PAIRS)
+    )
 
 
 def _turns(record: dict[str, Any]) -> list[dict[str, Any]]:

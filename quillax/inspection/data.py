@@ -52,7 +52,8 @@ def density(tokenizer: Tokenizer, path: str, config: DataConfig) -> Density:
     found = find([path])
     if found.documents:
         pieces = sample_pieces(found.documents, config, SAMPLE_BYTES)
-        blocks = (np.array(tokenizer.encode(piece.decode()), int) for piece in pieces)
+        encode = tokenizer.encode_marked if config.special_tokens == "parse" else tokenizer.encode
+        blocks = (np.array(encode(piece.decode()), int) for piece in pieces)
     else:
         stored = itertools.islice(open_tokens([path], config, tokenizer).blocks(), 16)
         blocks = (block[block != tokenizer.end_of_text] for block in stored)
