@@ -30,8 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     tokens.add_argument("model", metavar="MODEL", help="A run, or anything data.tokenizer takes.")
     tokens.add_argument("--text", "--prompt", metavar="TEXT", type=text, help="The text to split.")
     add_action(tokens, _tokens)
-    add_data(tokens)
-    add_settings(tokens, DataConfig, {"special_tokens"})
+    add_settings(tokens, DataConfig, {"paths", "text_key", "encoding", "special_tokens"})
 
     inside.add_views(views)
 

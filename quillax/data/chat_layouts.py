@@ -18,6 +18,7 @@ _PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "co
 # These make a chat only in a record that has no `text`, since corpora also use such names.
 _QUESTIONS = ("instruction", "prompt", "query", "question", "problem", "input")
 _ANSWERS = ("output", "response", "completion", "solution", "answer")
+_MATERIAL = ("input", "context")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 # Each says whether a turn is trained on: OpenAI's, ms-swift's two, and axolotl's two.
@@ -76,7 +77,7 @@ def chat_of(record: Any, *, is_flat: bool = False) -> Chat:
         )
     named = _named(record)
     # Each field is taken out of this as it is read.
-    fields = {key: value for key, value in named.items() if not _is_empty(value)}
+    fields = {key: value for key, value in named.items() if not _is_empty(key, value)}
     _refuse_other_tasks(fields)
 
     turns = _history(fields.pop("history", []))
@@ -102,8 +103,11 @@ def _named(record: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in record.items()}
 
 
-def _is_empty(value: Any) -> bool:
-    return is_blank(value) or value in ("[]", "{}")
+def _is_empty(key: str, value: Any) -> bool:
+    if not isinstance(value, str):
+        return is_blank(value)
+    # In a table, an empty list is text. As a question's input, it is that text.
+    return not value.strip() or (value.strip() in ("[]", "{}") and key not in _MATERIAL)
 
 
 def _list_key(fields: Mapping[str, Any]) -> str | None:
@@ -179,8 +183,9 @@ def _exchange(
     named: Mapping[str, Any], fields: dict[str, Any], question: str, answer: str, *, is_flat: bool
 ) -> list[dict[str, Any]]:
     """A question and its answer, each of which is a text or a list of turns."""
+    asked, answered = "" if is_blank(named[question]) else named[question], named[answer]
+    fields.pop(question, None)
     fields.pop(answer, None)
-    asked, answered = fields.pop(question, ""), named[answer]
     if is_flat and _spells_turns(asked):
         asked = as_nested(asked, question)
         answered = as_nested(answered, answer) if _spells_turns(answered) else answered
@@ -189,14 +194,17 @@ def _exchange(
         # As in TRL, replies inside the prompt are only context.
         turns = [turn | {"weight": 0} for turn in _turns(asked)]
     else:
-        parts = [as_text(asked)] + [as_text(fields.pop(key, "")) for key in ("input", "context")]
+        parts = [as_text(asked)] + [as_text(fields.pop(key, "")) for key in _MATERIAL]
         for part in parts:
             if not isinstance(part, str):
                 raise InputError(f"{question}, input and context must be text: {part!r:.60}.")
         turns = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
     if isinstance(answered, list):
         return turns + _turns(answered)
-    return [*turns, {"role": "assistant", "content": as_text(answered)}]
+    reply = {"role": "assistant", "content": as_text(answered)}
+    if isinstance(answered, str) and not answered.strip():  # A row that was never filled in.
+        reply["weight"] = 0
+    return [*turns, reply]
 
 
 def _spells_objects(cell: Any) -> bool:

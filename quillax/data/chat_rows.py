@@ -24,8 +24,9 @@ Record = list[np.ndarray]
 
 _LEFT_OUT = "replies that their records leave out of the loss"
 _UNPROMPTED = "replies left out because they open a chat"
-_EMPTY = "empty replies"
-_NOTES = (_LEFT_OUT, _UNPROMPTED, _EMPTY)
+_BLANK = "blank answers left out"
+_EMPTY = "empty messages"
+_NOTES = (_LEFT_OUT, _BLANK, _UNPROMPTED, _EMPTY)
 _READ_BY_US = {"role", "content", "weight", *REASONING_KEYS}
 
 
@@ -77,18 +78,17 @@ class ChatReader:
                     self._unread.add([*chat.unread, *self._ignored_by_template(chat)])
             except InputError as error:
                 raise InputError(f"{place}: {error}") from None
-            self._count_unusual_replies(chat)
+            self._count_unusual_messages(chat)
             yield found
 
-    def _count_unusual_replies(self, chat: Chat) -> None:
+    def _count_unusual_messages(self, chat: Chat) -> None:
         for number, message in enumerate(chat.messages):
-            if message["role"] != "assistant":
-                continue
-            if message.get("weight") == 0:
-                self._counts[_LEFT_OUT] += 1
-            elif number == 0:
+            is_reply, is_empty = message["role"] == "assistant", not message["content"].strip()
+            if is_reply and message.get("weight") == 0:
+                self._counts[_BLANK if is_empty else _LEFT_OUT] += 1
+            elif is_reply and number == 0:
                 self._counts[_UNPROMPTED] += 1
-            elif not message["content"].strip():
+            elif is_empty:
                 self._counts[_EMPTY] += 1
 
     def _ignored_by_template(self, chat: Chat) -> Iterator[str]:

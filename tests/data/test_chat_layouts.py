@@ -30,6 +30,8 @@ def two_turns(**first_reply):
     [
         (ALPACA | {"input": float("nan"), "system": float("nan")}, chat("q", "a")),
         (ALPACA | {"input": None, "tools": "[]", "images": [], "history": ""}, chat("q", "a")),
+        (ALPACA | {"input": " "}, chat("q", "a")),
+        (ALPACA | {"input": "[]"}, chat("q\n\n[]", "a")),
         (ALPACA | {"input": 0}, chat("q\n\n0", "a")),
         (ALPACA | {"input": "i", "context": "c"}, chat("q\n\ni\n\nc", "a")),
         ({"instruction": None, "input": "i", "output": 42}, chat("i", "42")),
@@ -111,6 +113,11 @@ def test_a_turn_that_is_only_context_is_read_but_not_scored(tmp_path, record):
 def test_a_meaning_that_cannot_be_honoured_is_refused_by_name(tmp_path, record, named):
     with pytest.raises(quillax.InputError, match=f"line 1: .*{named}"):
         read(tmp_path, record)
+
+
+def test_a_row_with_no_answer_yet_does_not_teach_silence(tmp_path, capsys):
+    assert replies(read(tmp_path, ALPACA, ALPACA | {"output": ""})) == ["a"]
+    assert "blank answers left out: 1" in capsys.readouterr().err
 
 
 def test_unread_fields_are_named_once(tmp_path, capsys):
