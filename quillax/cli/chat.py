@@ -24,7 +24,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _chat(flags: Flags) -> None:
     options = given(flags, Sampling)
-    sampling, model = Sampling(**options), opened(flags)
+    Sampling(**options)  # A bad option is refused before the model is opened.
+    model = opened(flags)
+    sampling = model.sampling(options)
     opening = [] if flags.system is None else [{"role": "system", "content": flags.system}]
     model.chat_ids([*opening, {"role": "user", "content": "?"}], limited=False)  # Has a template.
     room = model.context - min(sampling.max_tokens, model.context // 4)

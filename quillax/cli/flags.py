@@ -73,6 +73,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         type=count,
         help="Devices that split the model. By default, the fewest that hold it.",
     )
+    parser.add_argument(
+        "--no-generation-config",
+        dest="generation_config",
+        action="store_false",
+        help="Set aside a Hugging Face model's own generation settings.",
+    )
 
 
 def add_allow_plugin(parser: argparse.ArgumentParser) -> None:
@@ -109,7 +115,13 @@ def add_preset(parser: argparse.ArgumentParser) -> None:
 
 def opened(flags: Flags) -> "quillax.LanguageModel":
     """The model that `add_model` asked for, with its weights not yet read."""
-    return quillax.LanguageModel(flags.model, flags.precision, flags.tensor, flags.allow_plugin)
+    return quillax.LanguageModel(
+        flags.model,
+        flags.precision,
+        flags.tensor,
+        flags.allow_plugin,
+        generation_config=flags.generation_config,
+    )
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:

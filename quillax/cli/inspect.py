@@ -7,7 +7,6 @@ from quillax.cli import inside
 from quillax.cli.flags import (
     Flags,
     add_action,
-    add_data,
     add_preset,
     add_sections,
     add_settings,

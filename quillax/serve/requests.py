@@ -62,7 +62,7 @@ def parse(body: bytes, model: LanguageModel, most_choices: int, *, is_chat: bool
         raise InputError(f"{key} is missing.")
     if is_chat:
         _respell_chat(fields)
-    sampling = Sampling.from_keys(
+    sampling = model.sampling(
         {k: v for k, v in fields.items() if k not in _Delivery.__struct_fields__}
     )
 

@@ -9,6 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import quillax
+from quillax.cli import main
 from quillax.data.packed_corpus import open_data
 from quillax.data.sources import following_rules
 from tests.data.chat_helpers import BYTES, open_chats, scored_texts
@@ -178,3 +179,11 @@ def test_a_setting_says_whether_markers_are_markers(tmp_path):
 def test_messages_stay_text_under_that_setting(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"messages": chat("q", RENDERED)}])
     assert open_chats(path, special_tokens="parse").sources[0].tokens.targets == len(RENDERED) + 1
+
+
+def test_inspect_batch_tells_a_spelt_marker_from_a_real_one(tmp_path, capsys):
+    path = write_lines(tmp_path / "a.jsonl", [{"messages": chat("q", "<|im_end|>")}])
+    config = toy_config(path, model={"context": 64}, data={"validation": 0}, train={"steps": 1})
+    quillax.Trainer(config, tmp_path / "run").fit()
+    assert main(["inspect", "batch", str(tmp_path / "run"), "--data", str(path)]) == 0
+    assert 'spelt as ordinary text: "<|im_end|>"\n' in capsys.readouterr().out
