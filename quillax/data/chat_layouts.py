@@ -50,6 +50,8 @@ class Chat:
     """For the template, such as `enable_thinking`."""
     unread: list[str]
     """The record's other fields."""
+    is_completion: bool = False
+    """Whether it was only a prompt and a completion, as texts. Those may be rendered already."""
 
 
 def is_chat(record: Any) -> bool:
@@ -95,7 +97,9 @@ def chat_of(record: Any, *, is_flat: bool = False) -> Chat:
         _settle_weight(message, turn["content"], number)
     _apply_verdicts(messages, fields)
     _refuse_stray_turns(messages, fields)
-    return Chat(messages, _variables(fields.pop("chat_template_kwargs", {})), list(fields))
+    variables = _variables(fields.pop("chat_template_kwargs", {}))
+    is_completion = len(messages) == 2 and messages[0]["content"] == named.get("prompt")
+    return Chat(messages, variables, list(fields), is_completion and not _list_key(named))
 
 
 def _named(record: Mapping[Any, Any]) -> dict[str, Any]:

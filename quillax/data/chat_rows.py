@@ -13,8 +13,9 @@ from quillax.data.chat_layouts import Chat
 from quillax.data.chat_template import REASONING_KEYS, Template
 from quillax.data.conversations import read_conversations
 from quillax.data.formats import SourceFile
+from quillax.data.markers import HOW_TO_PARSE, is_rendered_prompt
 from quillax.data.packing import PackedRows, flagged, round_length
-from quillax.data.replies import DATE, Example, examples
+from quillax.data.replies import DATE, Example, examples, rendered_example
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 
@@ -73,13 +74,25 @@ class ChatReader:
         """Each chat's examples, before they are cut."""
         for place, chat in read_conversations(file, self.config):
             try:
-                found = list(examples(self.tokenizer, chat.messages, self.limit, chat.variables))
+                found = self._examples_of(chat)
                 if found:
                     self._unread.add([*chat.unread, *self._ignored_by_template(chat)])
             except InputError as error:
                 raise InputError(f"{place}: {error}") from None
             self._count_unusual_messages(chat)
             yield found
+
+    def _examples_of(self, chat: Chat) -> list[Example]:
+        prompt, reply, choice = chat.messages[0], chat.messages[-1], self.config.special_tokens
+        is_rendered = chat.is_completion and is_rendered_prompt(prompt["content"], self.tokenizer)
+        if not is_rendered or choice == "text" or reply.get("weight") == 0:
+            return list(examples(self.tokenizer, chat.messages, self.limit, chat.variables))
+        if choice is None:
+            raise InputError(
+                "the prompt already spells chat markers, which would be learnt as ordinary text. "
+                f"{HOW_TO_PARSE}, or --data.special-tokens text to keep them as text."
+            )
+        return [rendered_example(self.tokenizer, prompt["content"], reply["content"])]
 
     def _count_unusual_messages(self, chat: Chat) -> None:
         for number, message in enumerate(chat.messages):

@@ -9,7 +9,7 @@ from quillax.data.tokenizer import END_OF_TEXT, END_OF_TURN, Tokenizer
 from quillax.errors import InputError
 
 _EDGE_BYTES = 256
-_CHOICE = "Use --data.special-tokens parse to read such spellings as special tokens"
+HOW_TO_PARSE = "Use --data.special-tokens parse to read such spellings as special tokens"
 
 
 def without_rendered_chats(
@@ -36,13 +36,19 @@ def without_rendered_chats(
             marker = next(m for m in openings if (head if opens else tail).count(m)).decode()
             raise InputError(
                 f"{name}: document {document:,} spells the chat marker {marker}, which would be "
-                f"learnt as ordinary text. {_CHOICE}, or --data.special-tokens text to keep them "
-                "as text. To score only the replies, give the chats as messages."
+                f"learnt as ordinary text. {HOW_TO_PARSE}, or --data.special-tokens text to keep "
+                "them as text. To score only the replies, give the chats as messages."
             )
         if not warned and separator in text:
-            log.warning(f"{name} spells {END_OF_TEXT}, which stays text. {_CHOICE}.")
+            log.warning(f"{name} spells {END_OF_TEXT}, which stays text. {HOW_TO_PARSE}.")
             warned = True
         yield text, begins
+
+
+def is_rendered_prompt(text: str, tokenizer: Tokenizer) -> bool:
+    """Whether a prompt opens with a marker and has another, as a template leaves it."""
+    markers = tokenizer.spellings
+    return bool(markers.match(text.lstrip())) and len(markers.findall(text)) > 1
 
 
 def parsed_ids(

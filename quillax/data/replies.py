@@ -80,6 +80,17 @@ def examples(
         yield current
 
 
+def rendered_example(tokenizer: Tokenizer, prompt: str, completion: str) -> Example:
+    """From texts that a template has already written, whose markers are read as markers."""
+    is_ended = not tokenizer.spellings.split(completion)[-1].strip()
+    reply = completion.rstrip() if is_ended else completion
+    prompt_ids, reply_ids = _encoded_apart(Template(tokenizer), prompt, reply)
+    if not is_ended:  # It ends as the prompt's turns do, if they show how.
+        ends = [token for token in prompt_ids[1:] if token in tokenizer.stop_ids]
+        reply_ids.append(ends[-1] if ends else tokenizer.stop_ids[0])
+    return Example(prompt_ids + reply_ids, [False] * len(prompt_ids) + [True] * len(reply_ids))
+
+
 def _turn_ids(
     template: Template, before: Sequence[Message], message: Message
 ) -> tuple[list[int], list[int]]:
@@ -101,12 +112,7 @@ def _turn_ids(
     closing, end = _closing(tokenizer, tail)
     # The marker is encoded with the text, because some take in the blanks before them.
     text += closing + tokenizer.special_names.get(end, "")
-    prompt_ids = template.encode(prompt) or [tokenizer.end_of_text]
-    ids = template.encode(prompt + text)
-    if ids[: len(prompt_ids)] == prompt_ids:
-        reply_ids = ids[len(prompt_ids) :]
-    else:  # A token would span the border, which generation cannot do.
-        reply_ids = template.encode(text, continues=True)
+    prompt_ids, reply_ids = _encoded_apart(template, prompt, text)
     if end not in tokenizer.special_names:
         reply_ids.append(end)
     for stop in (*tokenizer.stop_ids, end):
@@ -116,6 +122,15 @@ def _turn_ids(
                 f"{name}, and generation would stop there."
             )
     return prompt_ids, reply_ids
+
+
+def _encoded_apart(template: Template, prompt: str, reply: str) -> tuple[list[int], list[int]]:
+    prompt_ids = template.encode(prompt) or [template.tokenizer.end_of_text]
+    ids = template.encode(prompt + reply)
+    if ids[: len(prompt_ids)] == prompt_ids:
+        return prompt_ids, ids[len(prompt_ids) :]
+    # A token would span the border, which generation cannot do.
+    return prompt_ids, template.encode(reply, continues=True)
 
 
 def _check_prompt(template: Template, before: Sequence[Message], prompt: str) -> None:

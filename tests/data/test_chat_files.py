@@ -12,7 +12,7 @@ import quillax
 from quillax.cli import main
 from quillax.data.packed_corpus import open_data
 from quillax.data.sources import following_rules
-from tests.data.chat_helpers import BYTES, open_chats, scored_texts
+from tests.data.chat_helpers import BYTES, open_chats, scored_spans, scored_texts
 from tests.helpers import chat, toy_config, write_lines
 
 EXCHANGES = [
@@ -174,6 +174,17 @@ def test_a_setting_says_whether_markers_are_markers(tmp_path):
     assert next(spelt.sources[0].tokens.blocks()).max() == 256
     with pytest.raises(quillax.InputError, match="spells"):  # The cache does not hide it.
         open_chats(path)
+
+
+@pytest.mark.parametrize("completion", ["a", "a<|im_end|>\n"])
+def test_a_rendered_prompt_is_refused_or_read_with_no_template(tmp_path, completion):
+    prompt = RENDERED.removesuffix("a<|im_end|>\n")
+    path = write_lines(tmp_path / "a.jsonl", [{"prompt": prompt, "completion": completion}])
+    with pytest.raises(quillax.InputError, match="line 1: the prompt already spells"):
+        open_chats(path)
+    ((ids, reply),) = scored_spans(open_chats(path, special_tokens="parse"))
+    assert ids == [257, *b"user\nq", 258, 10, 257, *b"assistant\n"]
+    assert reply == [*b"a", 258]
 
 
 def test_messages_stay_text_under_that_setting(tmp_path):
