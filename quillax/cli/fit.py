@@ -38,7 +38,8 @@ def _fit(flags: Flags) -> None:
     if fit.isoflop_exponent is not None:
         print(f"The best size grows as FLOPs^{fit.isoflop_exponent:.3f}.")
     if best := fit.prediction:
-        print(f"\nAt {best.flops:g} FLOPs{f' (--size {best.size})' * bool(best.size)}:")
+        size = f" (--size {best.size})" if best.size else ""
+        print(f"\nAt {best.flops:g} FLOPs{size}:")
         _print_estimates(best, best.intervals)
         if best.isoflop_parameters:
             print(f"The IsoFLOP minima point to {best.isoflop_parameters:,.0f} parameters.")

@@ -1,5 +1,6 @@
 """What each figure shows, as data."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from quillax.scaling.fitting import frontier
 from quillax.scaling.law import Law
 from quillax.scaling.points import Points
 from quillax.scaling.runs import Summary
+from quillax.scaling.scoring import Scores
 
 MAX_CURVE_POINTS = 100
 BEYOND_LARGEST = 10
@@ -44,35 +46,64 @@ class Figure:
                 yield {"series": each.label, "kind": each.kind} | values
 
 
-def curves(runs: Sequence[Summary]) -> list[Figure]:
-    figures = {
-        "loss": Figure("loss", "Training loss", "tokens", "nats a token", log_y=True),
-        "val_loss": Figure("validation", "Validation loss", "tokens", "nats a token"),
-        "tokens_per_second": Figure("throughput", "Throughput", "tokens", "tokens a second"),
+def curves(runs: Sequence[Summary], scores: Scores) -> list[Figure]:
+    """Validation curves share a figure only if they can be compared."""
+    unit = "nats a token" if scores.metric == "val_loss" else "bits a byte"
+    corpora = {(run.history.data_fingerprint, *run.config.data.shares) for run in runs}
+    title = "Training loss" if len(corpora) == 1 else "Training loss, each on its own tokens"
+    training = Figure("loss", title, "tokens", "nats a token", log_y=True)
+    throughput = Figure("throughput", "Throughput", "tokens", "tokens a second")
+    validation = {
+        basis: Figure(f"validation-{number}", f"Validation loss on {basis}", "tokens", unit)
+        for number, basis in enumerate(scores.bases, 1)
     }
+    if len(validation) == 1:
+        validation = {scores.bases[0]: Figure("validation", "Validation loss", "tokens", unit)}
+
     for run in runs:
-        rows = run.folder.metric_rows()
-        for key, figure in figures.items():
-            pairs = np.array([(row.get("tokens"), row.get(key)) for row in rows], float).reshape(
-                -1, 2
-            )
-            if len(pairs := pairs[np.isfinite(pairs).all(axis=1)]):
-                # Means over stretches that are equally long on the logarithmic axis.
-                edges = np.unique(np.geomspace(1, len(pairs), MAX_CURVE_POINTS).round().astype(int))
-                parts = np.split(pairs, edges[:-1])
-                x, y = np.array([part.mean(axis=0) for part in parts]).T
-                figure.series.append(Series(run.name, "line" if len(x) > 1 else "points", x, y))
-    return [figure for figure in figures.values() if figure.series]
+        rows, score = run.folder.metric_rows(), scores.by_run[run.name]
+        tokens = [row.get("tokens") for row in rows]
+        for figure, values in [
+            (training, [row.get("loss") for row in rows]),
+            (validation[score.basis], [score.loss_in(row) for row in rows]),
+            (throughput, [row.get("tokens_per_second") for row in rows]),
+        ]:
+            figure.series.extend(_averaged(run.name, np.array([tokens, values], float).T))
+    return [figure for figure in (training, *validation.values(), throughput) if figure.series]
+
+
+def _averaged(label: str, pairs: np.ndarray) -> Iterator[Series]:
+    """Means over stretches that are equally long on the logarithmic axis, if there are any."""
+    if len(pairs := pairs[np.isfinite(pairs).all(axis=1)]):
+        edges = np.unique(np.geomspace(1, len(pairs), MAX_CURVE_POINTS).round().astype(int))
+        x, y = np.array([part.mean(axis=0) for part in np.split(pairs, edges[:-1])]).T
+        yield Series(label, "line" if len(x) > 1 else "points", x, y)
 
 
 def by_context(runs: Sequence[Summary]) -> list[Figure]:
-    figure = Figure("contexts", "Validation loss by context", "context", "nats a token")
+    """A run records these only for its own mixture, so each mixture has a figure."""
+    groups = collections.defaultdict(list)
+    for run in runs:
+        data, architecture = run.config.data, run.config.model.architecture
+        groups[run.history.data_fingerprint, data.validation, architecture, *data.shares].append(
+            run
+        )
+    found = [series for members in groups.values() if (series := _by_context(members))]
+    names = ["contexts", *(f"contexts-{number}" for number in range(2, len(found) + 1))]
+    return [
+        Figure(name, "Validation loss by context", "context", "nats a token", series)
+        for name, series in zip(names, found, strict=False)
+    ]
+
+
+def _by_context(runs: Sequence[Summary]) -> list[Series]:
+    series: list[Series] = []
     for run in runs:
         losses = (run.result and run.result.val_loss_by_context) or {}
         if pairs := sorted(pair for pair in losses.items() if pair[1] is not None):
             x, y = np.array(pairs).T
-            figure.series.extend(Series(run.name, kind, x, y) for kind in ("line", "points"))
-    return [figure] if figure.series else []
+            series.extend(Series(run.name, kind, x, y) for kind in ("line", "points"))
+    return series
 
 
 def parabolas(points: Points) -> list[Figure]:

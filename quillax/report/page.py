@@ -15,6 +15,7 @@ from quillax.scaling import comparison, fitting
 from quillax.scaling.law import Fitter
 from quillax.scaling.points import points_of
 from quillax.scaling.runs import Summary, read_runs
+from quillax.scaling.scoring import comparable_scores
 from quillax.scaling.spreadsheets import as_csv
 
 FORMATS = ("pdf", "png", "svg")
@@ -34,22 +35,22 @@ def write_report(
         )
     target = page_path(out)
     runs = read_runs(locations)
+    scores = comparable_scores(runs)
     scaling, law = _scaling(runs)
-    shown = [*scaling, *figures.by_context(runs), *figures.curves(runs)]
-    groups = comparison.compared(runs) if len(runs) > 1 else []
+    shown = [*scaling, *figures.by_context(runs), *figures.curves(runs, scores)]
+    groups = comparison.compared(runs, scores) if len(runs) > 1 else []
+    ranked = sorted(runs, key=scores.rank)
 
     write_page(
         target,
         "page.html",
         runs=runs,
+        scores=scores,
         law=law,
         groups=groups,
         columns=[key for key in groups[0] if any(row[key] for row in groups)] if groups else [],
         images=[(each.title, base64.b64encode(drawn(each, "svg")).decode()) for each in shown],
-        samples=sorted(
-            (run for run in runs if run.result and run.result.sample),
-            key=lambda run: getattr(run.result, "val_bits_per_byte", None) or 0,
-        )[:MAX_SAMPLES],
+        samples=[run for run in ranked if run.result and run.result.sample][:MAX_SAMPLES],
     )
     files: dict[UPath, bytes] = {}
     for figure in shown if figures_folder is not None else []:

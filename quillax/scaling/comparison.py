@@ -7,60 +7,89 @@ from typing import Any
 import numpy as np
 
 from quillax.console import log
-from quillax.files import PathLike
+from quillax.files import SWEEP_MARKER, PathLike
 from quillax.scaling.runs import Summary, differing, read_runs
+from quillax.scaling.scoring import Scores, comparable_scores
 
 CONFIDENCE = 0.9
 
 
 def compare(locations: PathLike | Sequence[PathLike]) -> list[dict[str, Any]]:
     """A row for each group, best first. Intervals are Student's, at 90%, over seeds."""
-    return compared(read_runs(locations))
+    runs = read_runs(locations)
+    scores = comparable_scores(runs)
+    for note in scores.notes:
+        log.warning(note)
+    return compared(runs, scores)
 
 
-def compared(runs: Sequence[Summary]) -> list[dict[str, Any]]:
+def compared(runs: Sequence[Summary], scores: Scores) -> list[dict[str, Any]]:
+    """Groups that were scored on different text are ranked apart."""
     keys = [key for key in differing(runs) if key != "train.seed"]
-    # Losses a token cannot be compared across vocabularies.
-    metric = "val_loss" if len({run.tokenizer for run in runs}) == 1 else "val_bits_per_byte"
-    if len({(run.history.data_fingerprint, run.config.data.validation) for run in runs}) > len(
-        {run.tokenizer for run in runs}
-    ):
-        log.warning("These runs had different data, so they may not be scored on the same text.")
+    starts = {run.name: _start(run) for run in runs}
+    has_one_start, has_one_basis = len(set(starts.values())) == 1, len(scores.bases) == 1
 
-    groups = collections.defaultdict(list)
+    groups, labels = collections.defaultdict(list), {}
     for run in runs:
-        settings, origin = run.settings, run.history.origin
-        start = origin.run if origin and not origin.is_branch else None
-        groups[(*(settings[key] for key in keys), start)].append(run)
-    scores = {values: _by_seed(members, metric) for values, members in groups.items()}
-    order = sorted(groups, key=lambda values: np.mean([*scores[values].values()] or [np.inf]))
-    names, best = (
-        [*keys, "from"][: len(keys) + (len({v[-1] for v in groups}) > 1)],
-        scores[order[0]],
-    )
+        settings, basis = run.settings, scores.by_run[run.name].basis
+        label = {key: settings[key] for key in keys}
+        label |= {} if has_one_start else {"from": starts[run.name]}
+        label |= {} if has_one_basis else {"scored_on": basis}
+        group = basis, run.tokenizer, *label.values()
+        groups[group].append(run)
+        labels[group] = label
+    losses = {
+        group: _by_seed(members, [scores.by_run[run.name].loss for run in members])
+        for group, members in groups.items()
+    }
+    order = sorted(groups, key=lambda group: (group[0], _mean(losses[group]) or np.inf))
 
-    rows = []
-    for values in order:
-        own, statuses = scores[values], [run.status for run in groups[values]]
+    rows, leaders = [], dict[str, dict[int, float]]()
+    for group in order:
+        own, statuses = losses[group], [run.status for run in groups[group]]
+        best = leaders.setdefault(group[0], own)
         gaps = [own[seed] - best[seed] for seed in own if seed in best and own is not best]
         rows.append(
-            dict(zip(names, values, strict=False))
+            labels[group]
             | {"n": len(own)}
             | {status: statuses.count(status) for status in ("diverged", "unfinished")}
-            | _estimate(list(own.values()), metric, "low", "high")
+            | _estimate(list(own.values()), scores.metric, "low", "high")
+            | _source_columns(groups[group], scores)
             | {"pairs": len(gaps)}
             | _estimate(gaps, "difference", "difference_low", "difference_high")
         )
     return rows
 
 
-def _by_seed(runs: Sequence[Summary], metric: str) -> dict[int, float]:
+def _start(run: Summary) -> str | None:
+    """The weights that a run started from. A sweep's cooldown equals a run from scratch."""
+    origin = run.history.origin
+    if not origin or (origin.is_branch and (run.folder.path.parent / SWEEP_MARKER).exists()):
+        return None
+    return f"{origin.run}@{origin.step}" if origin.step else origin.run
+
+
+def _source_columns(runs: Sequence[Summary], scores: Scores) -> dict[str, float | None]:
+    """The mean loss on each source, if any run is of a mixture."""
+    own = [scores.by_run[run.name] for run in runs]
+    losses = [score.by_source(score.last_row) for score in own]
+    return {
+        f"{scores.metric}[{source}]": _mean(_by_seed(runs, [each.get(source) for each in losses]))
+        for source in scores.mixed_sources
+    }
+
+
+def _by_seed(runs: Sequence[Summary], losses: Sequence[float | None]) -> dict[int, float]:
     """Runs with the same seed are one piece of evidence."""
     found = collections.defaultdict(list)
-    for run in runs:
-        if (value := getattr(run.result, metric, None)) is not None:
-            found[run.config.train.seed].append(value)
+    for run, loss in zip(runs, losses, strict=True):
+        if loss is not None:
+            found[run.config.train.seed].append(loss)
     return {seed: float(np.mean(values)) for seed, values in found.items()}
+
+
+def _mean(by_seed: dict[int, float]) -> float | None:
+    return float(np.mean([*by_seed.values()])) if by_seed else None
 
 
 def _estimate(values: list[float], *names: str) -> dict[str, float | None]:

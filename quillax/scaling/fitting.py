@@ -19,7 +19,7 @@ HELD_OUT_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Prediction:
-    """The best use of a budget, by the law."""
+    """The best use of a budget, by the law. If a `size` is named, the figures are that size's."""
 
     flops: float
     parameters: float
@@ -27,8 +27,10 @@ class Prediction:
     loss: float
     intervals: dict[str, list[float]]
     size: int | None
-    """The nearest `model.size`, if the runs followed that dial."""
+    """The best `model.size`, if the runs followed that dial."""
     isoflop_parameters: float | None
+    optimal_parameters: float
+    """Where the law has its minimum, whether or not any size is there."""
 
 
 @dataclass(frozen=True)
@@ -92,17 +94,11 @@ def described(points: Points, law: Law, resampled: list[Law], budget: float | No
         )
     sizes = isoflop.size_law(curves)
 
-    prediction = None
-    if budget:
-        parameters, tokens, loss = frontier(points, [law], budget)[0]
-        prediction = Prediction(
-            budget,
-            float(parameters),
-            float(tokens),
-            float(loss),
-            _intervals(("parameters", "tokens", "loss"), frontier(points, resampled, budget)),
-            points.nearest_size(parameters),
-            sizes and sizes[0] * budget ** sizes[1],
+    prediction = _prediction(points, law, resampled, budget, sizes) if budget else None
+    if prediction and prediction.optimal_parameters < points.parameters.min() / 2:
+        warnings.append(
+            f"At this budget the law's minimum is at {prediction.optimal_parameters:,.0f} "
+            f"parameters, and the smallest run has {points.parameters.min():,.0f}."
         )
     return Fit(
         *law,
@@ -117,12 +113,44 @@ def described(points: Points, law: Law, resampled: list[Law], budget: float | No
     )
 
 
+def _prediction(
+    points: Points,
+    law: Law,
+    resampled: list[Law],
+    flops: float,
+    size_law: tuple[float, float] | None,
+) -> Prediction:
+    laws, size = [law, *resampled], None
+    optima = frontier(points, laws, flops)
+    choices = optima
+    if points.sizes:
+        widths, parameters, costs = np.array(points.sizes, float).T
+        choices = _best_of(parameters, flops / costs, laws)
+        size = int(widths[parameters == choices[0, 0]][0])
+        # The interval of the loss is that of this size, whichever size each law prefers.
+        choices[:, 2] = [each.loss(*choices[0, :2]) for each in laws]
+    best_parameters, tokens, loss = choices[0].tolist()
+    return Prediction(
+        flops,
+        best_parameters,
+        tokens,
+        loss,
+        _intervals(("parameters", "tokens", "loss"), choices[1:]),
+        size,
+        size_law[0] * flops ** size_law[1] if size_law else None,
+        float(optima[0, 0]),
+    )
+
+
 def frontier(points: Points, laws: Sequence[Law], flops: float) -> np.ndarray:
     """Each law's best parameters, tokens and loss at a budget."""
-    sizes = np.exp(np.arange(0, max(1, np.log(flops / 6)), 0.005))
-    tokens = points.tokens_for(flops, sizes)
-    losses = (law.loss(sizes, tokens) for law in laws)
-    return np.array([(sizes[at := each.argmin()], tokens[at], each[at]) for each in losses])
+    parameters = np.exp(np.arange(0, max(1, np.log(flops / 6)), 0.005))
+    return _best_of(parameters, points.tokens_for(flops, parameters), laws)
+
+
+def _best_of(parameters: np.ndarray, tokens: np.ndarray, laws: Sequence[Law]) -> np.ndarray:
+    losses = (law.loss(parameters, tokens) for law in laws)
+    return np.array([(parameters[at := each.argmin()], tokens[at], each[at]) for each in losses])
 
 
 def _intervals(names: Sequence[str], samples: np.ndarray) -> dict[str, list[float]]:

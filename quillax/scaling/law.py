@@ -4,7 +4,9 @@ import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from quillax.console import progress
 from quillax.errors import InputError
 
 HUBER_DELTA = 1e-3
@@ -51,9 +53,10 @@ class Fitter:
         self._centre = logs.mean(axis=1)
         self._logs = logs - self._centre[:, None]
         starts = itertools.product((0.05, 0.5, 0.85), (0.2, 0.8), (0.2, 0.8))
-        fits = (
-            self._solve([e, *[np.log((1 - e) / 2)] * 2, a, b], self._logs) for e, a, b in starts
-        )
+        with _one_thread():
+            fits = [
+                self._solve([e, *[np.log((1 - e) / 2)] * 2, a, b], self._logs) for e, a, b in starts
+            ]
         self._best = min(fits, key=lambda result: result.fun).x
 
     @property
@@ -63,8 +66,13 @@ class Fitter:
     def resampled(self, count: int) -> list[Law]:
         """Fits to runs drawn with replacement."""
         runs = self._logs.shape[1]
-        draws = np.random.default_rng(0).integers(runs, size=(count, runs))
-        return [self._law(self._solve(self._best, self._logs[:, each]).x) for each in draws]
+        rng, laws = np.random.default_rng(0), list[Law]()
+        with _one_thread(), progress("fitting", count) as report:
+            for _ in range(count):
+                drawn = self._logs[:, rng.integers(runs, size=runs)]
+                laws.append(self._law(self._solve(self._best, drawn).x))
+                report(len(laws))
+        return laws
 
     def _solve(self, start: Any, logs: np.ndarray) -> Any:
         from scipy.optimize import minimize
@@ -79,6 +87,13 @@ class Fitter:
     def _law(self, x: np.ndarray) -> Law:
         scales = np.exp(x[1:3] + x[3:] * self._centre[:2] + self._centre[2])
         return Law(float(x[0] * np.exp(self._centre[2])), *scales.tolist(), *x[3:].tolist())
+
+
+def _one_thread() -> threadpool_limits:
+    """On arrays this small, BLAS's threads only wait for each other: for minutes on busy cores."""
+    import scipy.optimize  # noqa: F401  Only a library that is already loaded can be limited.
+
+    return threadpool_limits(1, "blas")
 
 
 def _huber(x: np.ndarray, logs: np.ndarray) -> tuple[float, np.ndarray]:

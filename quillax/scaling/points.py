@@ -1,15 +1,16 @@
 """The runs that a law is fitted to, from a sweep or a CSV file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from quillax.errors import InputError
 from quillax.files import PathLike, as_path, reading
+from quillax.scaling.dial import Size, dialled_sizes, matmul_parameters
 from quillax.scaling.runs import Summary, differing, read_runs
+from quillax.scaling.scoring import comparable_scores
 from quillax.scaling.spreadsheets import read_columns
-from quillax.sizes import LADDER, shape_for
 
 MAX_POINTS = 5_000
 
@@ -28,17 +29,8 @@ class Points:
     flops: np.ndarray
     counting: str
     warnings: list[str]
-    sizes: list[int] | None = None
-    """Each run's `model.size`, if they all follow that dial."""
-
-    def nearest_size(self, parameters: float) -> int | None:
-        def bulk(size: int) -> int:
-            return shape_for(size)["layers"] * size**2
-
-        if self.sizes is None:
-            return None
-        wanted = self.trend(np.array([*map(bulk, self.sizes)]), np.array(parameters))
-        return min(LADDER, key=lambda size: abs(np.log(bulk(size) / wanted)))
+    sizes: list[Size] = field(default_factory=list)
+    """What `model.size` can give, if the runs follow that dial."""
 
     def trend(self, values: np.ndarray, parameters: np.ndarray) -> np.ndarray:
         """What these would be at other sizes, by a power law through the runs."""
@@ -60,9 +52,9 @@ def read_points(source: PathLike) -> Points:
     if len(loss) > MAX_POINTS:
         raise InputError(f"There are {len(loss):,} runs, and the limit is {MAX_POINTS:,}.")
     copies = len(loss) - np.unique(table, axis=1).shape[1]
-    warnings = [f"{copies:,} rows repeat others, which makes the intervals too narrow."] * (
-        copies > 0
-    )
+    warnings = []
+    if copies:
+        warnings.append(f"{copies:,} rows repeat others, which makes the intervals too narrow.")
     counting = "N and D are as the file gives them, and FLOPs are 6ND."
     return Points(parameters, tokens, loss, 6 * parameters * tokens, counting, warnings)
 
@@ -73,7 +65,14 @@ def points_of(runs: Sequence[Summary]) -> Points:
         raise InputError("No run has finished with a validation loss, so there is nothing to fit.")
     if len({(run.history.data_fingerprint, run.config.data.validation) for run in scored}) > 1:
         raise InputError("These runs had different data or tokenizers, so no one law covers them.")
-    warnings = []
+    scores = comparable_scores(scored)
+    if len(scores.bases) > 1:
+        raise InputError(f"No one law covers losses on {' and on '.join(scores.bases[:2])}.")
+    if any(map(_has_frozen_matrices, scored)):
+        raise InputError(
+            "These runs froze some of their matrices, and the law is for trained ones."
+        )
+    warnings = list(scores.notes)
     if left := [run for run in runs if not (run.result and run.result.val_loss)]:
         names = ", ".join(f"{run.name} ({run.status})" for run in left[:5])
         warnings.append(f"{len(left):,} runs have no validation loss and are left out: {names}.")
@@ -90,20 +89,33 @@ def points_of(runs: Sequence[Summary]) -> Points:
             "assumes fresh tokens."
         )
 
-    def row(run: Summary) -> tuple[float, ...]:
-        result, model = run.result, run.config.model
-        assert result and result.val_loss
-        multiplied = (
-            result.flops / result.tokens / 6 - model.layers * model.width * run.config.row_length
-        )
-        return round(multiplied), result.tokens, result.val_loss, result.flops
-
-    parameters, tokens, loss, flops = np.array([*map(row, scored)]).T
+    tokenizer_size = scored[0].folder.read().tokenizer.vocab_size
+    parameters, tokens, flops = np.array([_costs(run, tokenizer_size) for run in scored]).T
+    loss = np.array([scores.by_run[run.name].loss for run in scored], float)
     counting = (
-        "N counts the weights in matrix products: the head, but not the input embedding. FLOPs are "
-        "D x 6 x (N + layers x width x context), which includes causal attention."
+        "N counts the weights in matmuls: the head, but not the input embedding. FLOPs are "
+        "6ND plus attention's."
     )
-    shapes = [(run.config.model.width, run.config.model.layers) for run in scored]
-    is_dialled = all(not w % 8 and shape_for(w)["layers"] == layers for w, layers in shapes)
-    sizes = [width for width, _ in shapes] if is_dialled else None
+    # Other sizes can be counted only if these runs are what the same arithmetic says they are.
+    models, lengths = [run.config.model for run in scored], {r.config.row_length for r in scored}
+    counted = [matmul_parameters(model, tokenizer_size) for model in models]
+    is_countable = len(lengths) == 1 and np.allclose(counted, parameters, rtol=1e-4)
+    sizes = dialled_sizes(models, tokenizer_size, lengths.pop()) if is_countable else []
     return Points(parameters, tokens, loss, flops, counting, warnings, sizes)
+
+
+def _has_frozen_matrices(run: Summary) -> bool:
+    model, optimizer = run.config.model, run.config.optimizer
+    return bool(model.lora_rank) or (optimizer.freeze_embeddings and model.tie_embeddings)
+
+
+def _costs(run: Summary, tokenizer_size: int) -> tuple[float, float, float]:
+    """Parameters in matmuls, tokens and FLOPs. The recorded FLOPs cover a plug-in's block too."""
+    result, model = run.result, run.config.model
+    assert result
+    attention = model.attention_flops(run.config.row_length)
+    if model.heads * model.head_size != model.width and not model.block:
+        # Older results counted attention by the width.
+        parameters = matmul_parameters(model, tokenizer_size)
+        return parameters, result.tokens, result.tokens * (6.0 * parameters + attention)
+    return round((result.flops / result.tokens - attention) / 6), result.tokens, result.flops

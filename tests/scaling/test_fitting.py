@@ -5,7 +5,6 @@ import pytest
 
 import quillax
 from quillax.scaling.law import Fitter, Law
-from quillax.scaling.points import Points
 from quillax.scaling.spreadsheets import read_columns
 
 TRUE = Law(1.7, 400.0, 2000.0, 0.34, 0.37)
@@ -57,13 +56,6 @@ def test_intervals_are_as_wide_as_the_spread_between_experiments():
         [np.std([law.alpha for law in noisy(seed).resampled(40)]) for seed in range(4)]
     )
     assert 0.6 < estimated / spread < 1.7
-
-
-def test_the_size_offered_is_the_nearest_in_parameters():
-    sizes, layers = [32, 48, 64, 80], np.array([2, 2, 2, 3])
-    points = Points(13 * layers * np.square(sizes), *np.ones((3, 4)), "", [], sizes)
-    # Size 96 has 359,424 and size 128, with a fourth layer, 851,968.
-    assert [points.nearest_size(each) for each in (500_000, 600_000)] == [96, 128]
 
 
 def test_isoflop_minima_and_edges(tmp_path):
