@@ -1,8 +1,8 @@
 """From data settings to tokens that are ready to read: sources to train on, and held-out text."""
 
 import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quillax.config import DataConfig
@@ -12,7 +12,7 @@ from quillax.data.preparation import prepared_in_cache
 from quillax.data.sources import Found, SourceFile, apart_from, find
 from quillax.data.store import VALIDATION_FOLDER, Store, fingerprint
 from quillax.data.stream import Stream
-from quillax.data.token_files import is_validation, open_token_file
+from quillax.data.token_files import is_validation, open_token_files
 from quillax.data.tokenizer import Tokenizer
 from quillax.data.vocabularies import STOCK_SIZES, load_tokenizer
 from quillax.errors import InputError
@@ -27,7 +27,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
-    """Weights sum to 1. The fingerprint changes if any training or held-out token does."""
+    """Weights sum to 1. The fingerprint and the digests change if any token does."""
 
     tokenizer: Tokenizer
     sources: list[Source]
@@ -37,35 +37,52 @@ class Corpus:
     """One for each source."""
     packed_length: int | None = None
     """If the sources are chats or pairs, the length of their rows."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """Hashes of the .bin files, of which the fingerprint covers only a few samples."""
+
+    def check_digests(self, recorded: Mapping[str, str]) -> None:
+        """Refuse .bin files that differ from those of a run with the same fingerprint."""
+        if any(recorded.get(key, digest) != digest for key, digest in self.digests.items()):
+            names = ", ".join(source.name for source in self.sources)
+            raise InputError(
+                f"This run was trained on other data: a token file of {names} or of its validation "
+                "data is damaged or has changed.\nRestore it to resume, or name a new folder."
+            )
 
 
-def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
-    """Find, tokenize if need be, and split the data. `tokenizer` overrides the settings'."""
+def open_corpus(
+    config: DataConfig, tokenizer: Tokenizer | None = None, *, verify: bool = True
+) -> Corpus:
+    """Find, tokenize if need be, and split the data. `tokenizer` overrides the settings'.
+
+    `verify` hashes the token files that have no hashes yet, which takes a pass over them.
+    """
     contents = _sources(config)  # Every path is checked before any is tokenized.
     given = None
     if isinstance(config.validation, str):
         given = _Contents.at([config.validation], held_out=True)
     tokenizer = tokenizer or _tokenizer_for(config, contents)
 
-    sources, validation, held_marks = [], [], []
-    marks: list[str] = []
+    sources, validation = [], []
+    trained: list[_Tokens] = []
+    held_out: list[_Tokens] = []
     for each, weight in zip(contents, config.shares, strict=True):
         if given:
             each.found.documents = apart_from(each.found.documents, given.found.documents)
             each.found.token_files = apart_from(each.found.token_files, given.found.token_files)
         own = each.own_validation(needed=config.validation is None)
         kept = own if config.validation is None else config.validation
-        files, mark = each.tokenized(config, tokenizer)
-        if mark in marks:
-            twin = contents[marks.index(mark)].name
-            raise InputError(f"{each.name} has the same tokens as {twin}. Give it once.")
-        marks.append(mark)
-        train, held = Stream([file.tokens for file in files]), None
+        tokens = each.tokenized(config, tokenizer, verify)
+        for twin, earlier in zip(contents, trained, strict=False):
+            if earlier.fingerprint == tokens.fingerprint:
+                raise InputError(f"{each.name} has the same tokens as {twin.name}. Give it once.")
+        trained.append(tokens)
+        train, held = tokens.stream(), None
         if isinstance(kept, _Contents):
-            held, mark = kept.stream(config, tokenizer)
-            held_marks.append(mark)
+            held_out.append(kept.tokenized(config, tokenizer, verify))
+            held = held_out[-1].stream()
         elif kept != 0 and not isinstance(kept, str):
-            train, held = holdout.split(files, kept, tokenizer)
+            train, held = holdout.split(tokens.files, kept, tokenizer)
             if not len(held):
                 raise InputError(
                     f"{each.name} has {len(train):,} tokens, which leaves 0 for validation, and at "
@@ -75,17 +92,24 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
         if held:
             validation.append(Source(each.name, weight, held))
     if given:
-        held, mark = given.stream(config, tokenizer)
-        validation.append(Source(given.name, 1.0, held))
-        held_marks.append(mark)
+        held_out.append(given.tokenized(config, tokenizer, verify))
+        validation.append(Source(given.name, 1.0, held_out[-1].stream()))
+    marks = [tokens.fingerprint for tokens in trained + held_out]
+    digests = {
+        f"{number} {extent}": digest
+        for number, tokens in enumerate(trained + held_out)
+        for extent, digest in tokens.digests.items()
+    }
     # The model is about to learn that this token ends a document.
     tokenizer = tokenizer.also_stopping_at(tokenizer.end_of_text)
-    return Corpus(tokenizer, sources, validation, " ".join(marks + held_marks), marks)
+    return Corpus(
+        tokenizer, sources, validation, " ".join(marks), marks[: len(trained)], digests=digests
+    )
 
 
 def open_tokens(paths: Sequence[str], config: DataConfig, tokenizer: Tokenizer) -> Stream:
     """All tokens at these paths, to be scored: of a dataset folder, its validation split."""
-    return _Contents.at(paths, held_out=True).stream(config, tokenizer)[0]
+    return _Contents.at(paths, held_out=True).tokenized(config, tokenizer).stream()
 
 
 def source_name(paths: Sequence[str]) -> str:
@@ -103,7 +127,7 @@ def source_sizes(config: DataConfig) -> list[Size]:
     contents, sizes = _sources(config), []
     fraction = 0.0 if isinstance(config.validation, str) else config.validation
     if not any(each.found.documents for each in contents):
-        corpus = open_corpus(dataclasses.replace(config, validation=fraction))
+        corpus = open_corpus(dataclasses.replace(config, validation=fraction), verify=False)
         return [Size(source.name, len(source.tokens), True) for source in corpus.sources]
     bytes_per_token = 1 if vocabulary_size(config) < 300 else 4
     for each in contents:
@@ -149,6 +173,15 @@ def _tokenizer_for(config: DataConfig, contents: list["_Contents"]) -> Tokenizer
     return load_tokenizer("bytes")
 
 
+class _Tokens(NamedTuple):
+    files: list[holdout.Indexed]
+    fingerprint: str
+    digests: dict[str, str]
+
+    def stream(self) -> Stream:
+        return Stream([file.tokens for file in self.files])
+
+
 @dataclass
 class _Contents:
     """What the paths of one source hold."""
@@ -170,7 +203,10 @@ class _Contents:
             self.found = dataclasses.replace(self.found, token_files=rest)
             return _Contents(self.name, Found(token_files=held), [])
         if self.found.validation:
-            return _Contents(self.name, Found(documents=self.found.validation), [])
+            split = Found()
+            for file in self.found.validation:
+                split.add(file)
+            return _Contents(self.name, split, [])
         choices = [store.manifest.validation for store in self.stores if needed]
         if len(set(choices)) > 1:
             raise InputError(
@@ -182,14 +218,7 @@ class _Contents:
             return _Contents.at([str(store.folder / VALIDATION_FOLDER) for store in self.stores])
         return choice
 
-    def stream(self, config: DataConfig, tokenizer: Tokenizer) -> tuple[Stream, str]:
-        files, mark = self.tokenized(config, tokenizer)
-        return Stream([file.tokens for file in files]), mark
-
-    def tokenized(
-        self, config: DataConfig, tokenizer: Tokenizer
-    ) -> tuple[list[holdout.Indexed], str]:
-        """The token files, and their fingerprint."""
+    def tokenized(self, config: DataConfig, tokenizer: Tokenizer, verify: bool = True) -> _Tokens:
         for store in self.stores:
             if store.tokenizer.fingerprint != tokenizer.fingerprint:
                 raise InputError(
@@ -199,15 +228,10 @@ class _Contents:
         stores = self.stores
         if self.found.documents:
             stores = [*stores, prepared_in_cache(self.found.documents, config, tokenizer)]
-        files, checksums = [], []
-        for store in stores:
-            for part in store.manifest.parts:
-                files.append(
-                    holdout.Indexed(store.tokens(part), store.index(part), part.lowest_hash)
-                )
-                checksums.append((part.tokens, part.checksum))
-        for file in self.found.token_files:
-            tokens, checksum = open_token_file(file, tokenizer)
-            files.append(holdout.Indexed(tokens))
-            checksums.append((tokens.length, checksum))
-        return files, fingerprint(tokenizer, checksums)
+        files = [file for store in stores for file in store.files(verify=verify)]
+        checksums = [part.checksum for store in stores for part in store.manifest.parts]
+        given = open_token_files(self.found.token_files, tokenizer, verify=verify)
+        files += map(holdout.Indexed, given.files)
+        lengths = [file.tokens.length for file in files]
+        pieces = list(zip(lengths, checksums + given.checksums, strict=True))
+        return _Tokens(files, fingerprint(tokenizer, pieces), given.digests)

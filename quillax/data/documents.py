@@ -31,7 +31,8 @@ MAX_PIECE_CHARACTERS = 2**23
 _COLUMNAR = ("parquet", "arrow")
 # Each layout of chats and of pairs has one of these columns, which tells a table's header.
 _RECORD_COLUMNS = (
-    "messages conversations conversation instruction prompt question query output response target"
+    "messages conversations conversation instruction prompt question query "
+    "output response completion answer solution target"
 ).split()
 
 # Every split pattern in use ends a word here, so a cut changes no token.

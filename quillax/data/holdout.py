@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quillax.data.stream import ArrayFile, Stream
+from quillax.data.array_file import ArrayFile
+from quillax.data.stream import Stream
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 

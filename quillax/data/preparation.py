@@ -8,13 +8,13 @@ import dataclasses
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-import filelock
 from upath import UPath
 
 from quillax.config import DataConfig
 from quillax.console import log
-from quillax.data import store
+from quillax.data import store, token_cache
 from quillax.data.formats import SourceFile, first_release_kind
 from quillax.data.sources import Found, apart_from, current_rules, find
 from quillax.data.store import MANIFEST_FILE, PARTS_FOLDER, Manifest, Part, Store
@@ -22,7 +22,7 @@ from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer
 from quillax.data.units import Unit, tokenize_units
 from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError
-from quillax.files import DATA_MARKER, PathLike, as_path, cache_folder, claim_folder, shown, writing
+from quillax.files import DATA_MARKER, PathLike, as_path, claim_folder, shown, writing
 from quillax.records import mark_folder, read_record, write_record
 
 UNIT_BYTES = 2**25
@@ -78,13 +78,22 @@ def prepared_in_cache(files: list[SourceFile], config: DataConfig, tokenizer: To
         config = dataclasses.replace(config, special_tokens=config.special_tokens or "text")
     # The rules are part of the key, because the first ones read more files as plain text.
     key = _digest(files, config, tokenizer) + f"-{current_rules()}"
-    folder = as_path(cache_folder() / "tokens" / key)
-    if not (folder / MANIFEST_FILE).exists():
-        with writing(folder, "Set QUILLAX_CACHE to a folder with room."):
-            folder.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(f"{folder}.lock"):
-                _Job(folder, files, dataclasses.replace(config, validation=None), tokenizer).run()
-    return Store.open(folder)
+    config = dataclasses.replace(config, validation=None)
+
+    def build(folder: Path, was_discarded: bool) -> None:
+        if was_discarded:  # Each file is then replaced whole, so other runs can go on reading.
+            for record in [folder / MANIFEST_FILE, *folder.glob(f"{PARTS_FOLDER}/*.json")]:
+                record.unlink(missing_ok=True)
+        _Job(as_path(folder), files, config, tokenizer).run()
+
+    entry = token_cache.cached(key, files, build)
+    try:
+        return Store.open(as_path(entry.folder), entry)
+    except InputError as error:
+        log.info(f"Tokenizing again, as the cached tokens cannot be used: {error}")
+        entry.discard()
+    entry = token_cache.cached(key, files, build)
+    return Store.open(as_path(entry.folder), entry)
 
 
 def _digest(files: Sequence[SourceFile], config: DataConfig, tokenizer: Tokenizer) -> str:

@@ -15,7 +15,7 @@ from upath import UPath
 from quillax.console import log
 from quillax.data import formats
 from quillax.data.formats import Kind, SourceFile
-from quillax.data.splits import Splits, splits_of
+from quillax.data.splits import Splits, splits_of, splits_of_token_files
 from quillax.data.unpacking import open_content
 from quillax.errors import InputError
 from quillax.files import (
@@ -132,8 +132,8 @@ def _ancestors(name: str) -> Iterator[str]:
 
 def _named_file(location: str, info: dict[str, Any]) -> SourceFile:
     if current_rules() == 1:
-        return _source_file(location, info, _first_kind(location) or "verbatim")
-    file = _source_file(location, info, formats.kind_by_name(location))
+        return source_file(location, info, _first_kind(location) or "verbatim")
+    file = source_file(location, info, formats.kind_by_name(location))
     if file.kind:
         return file
     with open_content(file) as content:
@@ -163,8 +163,12 @@ def _add_folder(found: Found, folder: UPath, quietly: bool, held_out: bool) -> N
         log.info(f"Skipped {skipped:,} of the files in {folder}: not a kind that is read.")
 
     names = list(files)
-    is_unsplit = current_rules() == 1 or files[names[0]].kind == "tokens"
-    splits = Splits(names) if is_unsplit else splits_of(folder, names)
+    if current_rules() == 1:
+        splits = Splits(names)
+    elif files[names[0]].kind == "tokens":
+        splits = splits_of_token_files(names)
+    else:
+        splits = splits_of(folder, names)
     split = _chosen_split(folder, splits, held_out)
     chosen = getattr(splits, split)
     validation = splits.validation if split == "train" else []
@@ -182,7 +186,7 @@ def _readable_files(folder: UPath, entries: dict[str, dict[str, Any]]) -> dict[s
     # Runs and prepared data are often kept beside the text that they came from.
     own = {above for above, name in map(posixpath.split, entries) if name in _MARKERS}
     files = {
-        name: _source_file(f"{str(folder).rstrip('/')}/{name}", entries[name], kind)
+        name: source_file(f"{str(folder).rstrip('/')}/{name}", entries[name], kind)
         for name in sorted(entries)
         if (kind := kind_of(name))
         and entries[name]["type"] == "file"
@@ -253,7 +257,7 @@ def _walk(folder: UPath) -> Iterator[tuple[str, dict[str, Any]]]:
             yield name[len(folder.path) :].lstrip("/"), info
 
 
-def _source_file(location: str, info: dict[str, Any], kind: Kind | None) -> SourceFile:
+def source_file(location: str, info: dict[str, Any], kind: Kind | None) -> SourceFile:
     version = " ".join(str(info[key]) for key in _VERSION_KEYS if key in info)
     # A server that tells no version is read afresh each time.
     return SourceFile(location, info["size"] or 0, version or uuid.uuid4().hex, kind)

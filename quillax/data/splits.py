@@ -60,6 +60,14 @@ def splits_of(folder: UPath, names: list[str]) -> Splits:
     return splits
 
 
+def splits_of_token_files(names: list[str]) -> Splits:
+    """As in train.bin, val.bin and test.bin. Files that name no split are trained on."""
+    splits = Splits()
+    for name in names:
+        splits.add(_split_by_path(name) or "train", name)
+    return splits
+
+
 def _labels(data: list[str], names: list[str], is_dataset: bool) -> dict[str, str]:
     """The split of each file whose name tells it, and does not just happen to say `test`."""
     labels = {name: split for name in data if (split := _split_by_path(name))}

@@ -5,13 +5,24 @@ import hashlib
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import IO, Annotated, ClassVar
+from typing import IO, Annotated, Any, ClassVar
 
 import msgspec
 import numpy as np
 from upath import UPath
 
-from quillax.data.stream import ArrayFile
+from quillax.data.array_file import (
+    BLOCK_BYTES,
+    HASH,
+    ArrayFile,
+    BlockHashes,
+    count_blocks,
+    hash_blocks,
+)
+from quillax.data.holdout import Indexed
+from quillax.data.scanning import scanned
+from quillax.data.sources import source_file
+from quillax.data.token_cache import Entry
 from quillax.data.tokenizer import Tokenizer
 from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError
@@ -24,6 +35,7 @@ VALIDATION_FOLDER = "validation"
 
 INDEX_ROW = np.dtype([("hash", "<u8"), ("start", "<u8"), ("length", "<u8")])
 
+_CHECK_TOKENS = 2**22
 _MODULUS = 2**64
 _BASE = 0x9E3779B97F4A7C15
 _POWERS = np.cumprod(np.r_[np.uint64(1), np.full(2**16 - 1, _BASE, np.uint64)])
@@ -39,6 +51,7 @@ class Part(msgspec.Struct):
     checksum: int = 0
     lowest_hash: int = 2**32
     ends_unit: bool = False
+    has_hashes: bool = False
 
 
 class Manifest(msgspec.Struct):
@@ -89,43 +102,92 @@ class Store:
     folder: UPath
     manifest: Manifest
     tokenizer: Tokenizer
+    listing: dict[str, dict[str, Any]]
+    """What the file system says of each file of the parts."""
+    entry: Entry | None = None
+    """If it is in the cache."""
 
     @classmethod
-    def open(cls, folder: UPath) -> "Store":
+    def open(cls, folder: UPath, entry: Entry | None = None) -> "Store":
         if not (folder / MANIFEST_FILE).exists():
             raise InputError(
                 f"{folder} is not fully prepared. Run the same `quillax prepare` again, "
                 "with every shard."
             )
-        store = cls(folder, read_record(folder / MANIFEST_FILE, Manifest), load_tokenizer(folder))
+        manifest, parts = read_record(folder / MANIFEST_FILE, Manifest), folder / PARTS_FOLDER
+        with reading(parts):
+            found = parts.fs.ls(parts.path, detail=True)
+        listing = {info["name"].rpartition("/")[2]: info for info in found}
+        store = cls(folder, manifest, load_tokenizer(folder), listing, entry)
         if damage := store._damage():
-            raise InputError(f"{folder} is damaged: {damage}. Delete it and prepare it again.")
+            raise store._damaged(damage)
         return store
 
-    def tokens(self, part: Part) -> ArrayFile:
-        return self._file(f"{part.name}.tokens", np.dtype(self.manifest.token_type), part.tokens)
+    def files(self, *, verify: bool = True) -> list[Indexed]:
+        """Each part's tokens and index. Without `verify`, parts with no hashes are not scanned."""
+        arrays = {part.name: self._arrays(part) for part in self.manifest.parts}
+        if verify and (old := [part for part in self.manifest.parts if not part.has_hashes]):
+            unhashed = [file for part in old for file in arrays[part.name]]
+            versions = [source_file(file.location, self._info(file), None) for file in unhashed]
+            checked_against = str([part.checksum for part in old])
+            hashed, _ = scanned(
+                unhashed, versions, self._remedy, lambda: self._check(old), checked_against
+            )
+            for number, part in enumerate(old):
+                arrays[part.name] = hashed[2 * number], hashed[2 * number + 1]
+        return [Indexed(*arrays[part.name], part.lowest_hash) for part in self.manifest.parts]
 
-    def index(self, part: Part) -> ArrayFile:
-        return self._file(f"{part.name}.index", INDEX_ROW, part.documents)
+    @property
+    def _remedy(self) -> str:
+        if self.entry:
+            return "Run the command again, and the text is tokenized afresh."
+        return f"Restore {self.folder} from a copy, or delete it and prepare it again."
 
-    def _file(self, name: str, dtype: np.dtype, length: int) -> ArrayFile:
-        return ArrayFile(f"{self.folder}/{PARTS_FOLDER}/{name}", dtype, length)
+    def _damaged(self, cause: str) -> InputError:
+        return InputError(f"{self.folder} is damaged: {cause}. {self._remedy}")
+
+    def _arrays(self, part: Part) -> tuple[ArrayFile, ArrayFile]:
+        stem = f"{self.folder}/{PARTS_FOLDER}/{part.name}"
+        tokens = ArrayFile(f"{stem}.tokens", np.dtype(self.manifest.token_type), part.tokens)
+        index = ArrayFile(f"{stem}.index", INDEX_ROW, part.documents)
+        if not part.has_hashes:
+            return tokens, index
+        blocks = count_blocks(tokens.size)
+        table = ArrayFile(f"{stem}.hashes", HASH, blocks + count_blocks(index.size))
+        hashes = BlockHashes(table, 0, part.checksum, self._remedy, self.entry)
+        return tokens._replace(hashes=hashes), index._replace(hashes=hashes._replace(first=blocks))
+
+    def _info(self, file: ArrayFile) -> dict[str, Any]:
+        return self.listing.get(self._name(file), {})
+
+    def _name(self, file: ArrayFile) -> str:
+        return file.location.removeprefix(f"{self.folder}/{PARTS_FOLDER}/")
 
     def _damage(self) -> str | None:
         if self.tokenizer.fingerprint != self.manifest.tokenizer_fingerprint:
             return "its vocabulary is not the one that made its tokens"
         if self.manifest.token_type != token_type(self.tokenizer.vocab_size):
             return "its token type does not suit its vocabulary"
-        parts = self.folder / PARTS_FOLDER
-        with reading(parts):
-            listing = parts.fs.ls(parts.path, detail=True)
-        sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in listing}
         for part in self.manifest.parts:
-            for file in self.tokens(part), self.index(part):
-                name = file.location.removeprefix(f"{self.folder}/{PARTS_FOLDER}/")
-                if sizes.get(name) != file.length * file.dtype.itemsize:
-                    return f"{name} is missing or has the wrong size"
+            tokens, index = self._arrays(part)
+            for file in [tokens, index, *([tokens.hashes.table] if tokens.hashes else [])]:
+                if self._info(file).get("size") != file.size:
+                    return f"{self._name(file)} is missing or has the wrong size"
         return None
+
+    def _check(self, parts: list[Part]) -> None:
+        """Read these parts whole, and hold them to the manifest."""
+        for part in parts:
+            tokens, index = self._arrays(part)
+            blocks = (tokens.read(at, _CHECK_TOKENS) for at in range(0, part.tokens, _CHECK_TOKENS))
+            if joined_checksum((len(each), checksum(each)) for each in blocks) != part.checksum:
+                raise self._damaged(f"{self._name(tokens)} does not have its checksum")
+            rows = np.sort(index.read(0, part.documents), order="start")
+            edges = np.r_[np.uint64(0), rows["start"] + rows["length"]]
+            if not np.array_equal(edges, np.r_[rows["start"], np.uint64(part.tokens)]) or (
+                0 in rows["length"]
+            ):
+                raise self._damaged(f"{self._name(index)} does not cover its tokens")
 
 
 class PartWriter(contextlib.ExitStack):
@@ -137,6 +199,8 @@ class PartWriter(contextlib.ExitStack):
         self._folder, self._tokenizer = folder / PARTS_FOLDER, tokenizer
         self._starts: list[np.ndarray] = [np.zeros(0, np.int64)]
         self._hashes: list[int] = []
+        self._block_hashes: list[np.ndarray] = []
+        self._last_block = b""
         self._file: IO[bytes] = self.enter_context(atomic_writer(self._folder / f"{name}.tokens"))
 
     def write(
@@ -149,6 +213,10 @@ class PartWriter(contextlib.ExitStack):
         stored = ids.astype(token_type(self._tokenizer.vocab_size))
         tokens = np.insert(stored, borders, self._tokenizer.end_of_text)
         self._file.write(tokens.data)
+        unhashed = memoryview(self._last_block + tokens.tobytes())
+        whole = len(unhashed) - len(unhashed) % BLOCK_BYTES
+        self._block_hashes.append(hash_blocks(unhashed[:whole]))
+        self._last_block = bytes(unhashed[whole:])
 
         part = self.part
         self._starts.append(part.tokens + borders + np.arange(len(borders)))
@@ -162,8 +230,14 @@ class PartWriter(contextlib.ExitStack):
         index = np.empty(part.documents, INDEX_ROW)
         index["hash"], index["start"] = self._hashes, starts
         index["length"] = np.diff(starts, append=part.tokens)
+        rows = index[np.argsort(index["hash"], kind="stable")].tobytes()
         with atomic_writer(self._folder / f"{part.name}.index") as file:
-            file.write(index[np.argsort(index["hash"], kind="stable")].tobytes())
+            file.write(rows)
+        # The checksum ties the hashes to the manifest, so another part's files cannot pass.
+        hashes = [*self._block_hashes, hash_blocks(self._last_block), hash_blocks(rows)]
+        with atomic_writer(self._folder / f"{part.name}.hashes") as file:
+            file.write((np.concatenate(hashes) ^ np.uint64(part.checksum)).astype(HASH).data)
+        part.has_hashes = True
         part.lowest_hash, part.ends_unit = min(self._hashes, default=part.lowest_hash), ends_unit
         write_record(self._folder / f"{part.name}.json", part)
         return part

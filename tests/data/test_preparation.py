@@ -2,10 +2,12 @@ import json
 import os
 import signal
 import zlib
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
+import xxhash
 
 import quillax
 from quillax import InputError
@@ -38,6 +40,10 @@ def test_the_folder_follows_its_specification(tmp_path, shards):
         assert index == sorted(index) and index[0][0] == part["lowest_hash"]
         terms = ((token + 1) * pow(0x9E3779B97F4A7C15, n, 2**64) for n, token in enumerate(tokens))
         assert part["checksum"] == sum(terms) % 2**64
+        files = [Path(f"{stem}.{ending}").read_bytes() for ending in ("tokens", "index")]
+        blocks = [file[at : at + 4096] for file in files for at in range(0, len(file), 4096)]
+        hashes = [xxhash.xxh3_64_intdigest(block) ^ part["checksum"] for block in blocks]
+        assert np.fromfile(f"{stem}.hashes", "<u8").tolist() == hashes
         for crc, first, length in sorted(index, key=lambda row: row[1]):
             texts.append(bytes(tokens[first + 1 : first + length]))
             assert (tokens[first], crc) == (256, zlib.crc32(texts[-1]))
@@ -110,7 +116,7 @@ def test_a_killed_job_with_workers_resumes(tmp_path):
     resumed = json.loads(finish(start(*command))[0])
     with mock.patch.object(units, "FEWEST_BYTES_FOR_WORKERS", 2**60):
         assert resumed == vars(prepare(tmp_path / "alone", tmp_path / "in"))
-    assert len(os.listdir(tmp_path / "out" / "parts")) == 9
+    assert len(os.listdir(tmp_path / "out" / "parts")) == 12
 
 
 def test_a_finished_folder_is_never_changed(tmp_path, shards):
