@@ -224,6 +224,7 @@ class LanguageModel:
         text_key: str = DataConfig.text_key,
         encoding: str = DataConfig.encoding,
         targets: PathLike | Sequence[PathLike] = (),
+        special_tokens: str | None = DataConfig.special_tokens,
     ) -> Score:
         """Score each token once, in windows that advance by `stride`; of chats, the replies.
 
@@ -233,7 +234,7 @@ class LanguageModel:
             raise InputError("carry gives every token a full context, so it takes no stride.")
         context, stride = window_sizes(self._shape, context, stride)
         keys = {"paths": data, "text_key": text_key, "encoding": encoding, "targets": targets}
-        reading = DataConfig.from_keys(keys)
+        reading = DataConfig.from_keys(keys | {"special_tokens": special_tokens})
         tokens, context = open_for_scoring(reading, self._shape, self.tokenizer, context)
         with progress("scoring", getattr(tokens, "targets", len(tokens))) as report:
             if carry:

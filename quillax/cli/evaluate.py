@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--task", metavar="FILE.jsonl", help="Multiple-choice or last-word items.")
     add_action(parser, _evaluate)
-    add_settings(parser, DataConfig, {"paths", "text_key", "encoding", "targets"})
+    add_settings(parser, DataConfig, {"paths", "text_key", "encoding", "targets", "special_tokens"})
     add_settings(parser, BleuOptions)
     add_settings(parser, TaskOptions)
 
@@ -52,6 +52,7 @@ def _evaluate(flags: Flags) -> None:
     paths, bleu = reading.pop("paths", ()), {}
     if model.config.model.has_source or search:
         reading.pop("text_key", None)
+        reading.pop("special_tokens", None)
         bleu = asdict(model.evaluate_bleu(paths, **reading, **search))
     score = model.evaluate(paths, flags.context, flags.stride, carry=flags.carry, **reading)
     print_result(flags, asdict(score) | bleu)
