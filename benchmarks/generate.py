@@ -2,14 +2,15 @@
 
 import argparse
 import json
-import os
 import random
 import shutil
 import statistics
 import sys
 import tempfile
 import time
+from pathlib import Path
 
+from llama_peer import LlamaCpp
 from measure import run
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -20,6 +21,8 @@ parser.add_argument("--torch-precisions", nargs="*", default=["float32", "bfloat
 parser.add_argument("--torch-python", default=sys.executable, help="Has torch and transformers.")
 parser.add_argument("--python", nargs="+", default=[sys.executable], help="Each has Quillax.")
 parser.add_argument("--patience", type=float, default=10, help="Seconds for a peer's first token.")
+parser.add_argument("--llama-cpp", help="A folder of its programs. By default, the one on PATH.")
+parser.add_argument("--repeats", type=int, default=3, help="Each rate is a median of so many.")
 parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
 flags = parser.parse_args()
 
@@ -55,7 +58,7 @@ def rate(name, generate, warm):
     if warm:
         generate(requests)
     tokens = requests[0][0] if name == "prefill" else sum(made for _, made in requests)
-    return tokens / seconds(lambda: generate(requests), 3 if len(requests) == 1 else 1)
+    return tokens / seconds(lambda: generate(requests), 1 if name == "mixed" else flags.repeats)
 
 
 def ours(precision):
@@ -70,8 +73,10 @@ def ours(precision):
         plain = {"temperature": 0, "ignore_eos": True, "no_speculation": True}
         asked = [(prompt(read), Sampling(made, **plain)) for read, made in requests]
         list(model.complete(asked))
+        if not decoding_rate:
+            return None
         # A second time, the prompt is in the cache.
-        return decoding_rate and requests[0][1] / seconds(lambda: list(model.complete(asked)), 3)
+        return requests[0][1] / seconds(lambda: list(model.complete(asked)), flags.repeats)
 
     rates = {name: rate(name, generate, warm=True) for name in flags.works}
     unread = model.params["embedding"].nbytes * ("head" in model.params)
@@ -116,37 +121,27 @@ def transformers_rates(precision):
     return {name: rate(name, generate, warm=False) for name in works}
 
 
-def llama_cpp():
+def llama_cpp_rates(folder):
+    # Sequences, prompt and output lengths, and the tokens that are already in the cache.
+    sizes = {
+        "one": (1, 0, 64),
+        "sixteen": (16, 4, 48),
+        "prefill": (1, 512, 0),
+        "long": (1, 0, 64, 1980),
+    }
     with tempfile.TemporaryDirectory() as scratch:
-        path, cores = f"{scratch}/model.gguf", len(os.sched_getaffinity(0))
-        run(
-            sys.executable,
-            "-m",
-            "quillax",
-            "export",
-            f"hf:{flags.model}",
-            path,
-            "--format=gguf",
-            "--precision=int8",
-        )
-        common = ["-m", path, "-t", cores]
+        path, rates = f"{scratch}/model.gguf", {}
+        export = "export", f"hf:{flags.model}", path, "--format=gguf", "--precision=int8"
+        run(sys.executable, "-m", "quillax", *export)
+        peer = LlamaCpp(folder, path, flags.repeats)
+        for name in filter(sizes.get, flags.works):
+            rates[name], settings = peer.rate(*sizes[name])
+            print(f"llama.cpp is fastest at {name} with", *settings, flush=True)
+        return rates
 
-        def best(*options):
-            found = run("llama-bench", *common, *options, "-r", 2, "-o", "json").output
-            return max(row["avg_ts"] for row in json.loads(found))
 
-        def batched():
-            sizes = ["-npp", 4, "-ntg", 48, "-npl", 16, "--output-format", "jsonl"]
-            found = run("llama-batched-bench", *common, *sizes).output
-            return 16 * 48 / json.loads(found[found.index("{") :].splitlines()[0])["t"]
-
-        measures = {
-            "one": lambda: best("-p", 0, "-n", 64, "-fa", "0,1"),
-            "sixteen": batched,
-            "prefill": lambda: best("-p", 512, "-n", 0, "-fa", "0,1"),
-            "long": lambda: best("-p", 0, "-n", 32, "-d", 1980, "-fa", 1),
-        }
-        return {name: measures[name]() for name in flags.works if name in measures}
+def show(side, figures, digits=1):
+    print(f"{side}:", {name: round(value, digits) for name, value in figures.items()}, flush=True)
 
 
 if flags.side:
@@ -156,14 +151,11 @@ if flags.side:
 
 sides = [(flags.torch_python, "transformers", each) for each in flags.torch_precisions]
 sides += [(python, "quillax", each) for python in flags.python for each in flags.precisions]
-if shutil.which("llama-bench"):
-    print(
-        "llama.cpp Q8_0:",
-        {name: round(value, 1) for name, value in llama_cpp().items()},
-        flush=True,
-    )
+on_path, peer_rates = shutil.which("llama-bench"), {}
+if folder := flags.llama_cpp or (on_path and Path(on_path).resolve().parent):
+    show("llama.cpp Q8_0", peer_rates := llama_cpp_rates(folder))
 for python, *side in sides:
     rates = json.loads(run(python, *sys.argv, "--side", *side).output.splitlines()[-1])
-    print(
-        f"{' '.join(side)}:", {name: round(value, 1) for name, value in rates.items()}, flush=True
-    )
+    show(" ".join(side), rates)
+    if peer_rates and side == ["quillax", "int8"]:
+        show("  over llama.cpp", {name: rates[name] / x for name, x in peer_rates.items()}, 2)
