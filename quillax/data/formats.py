@@ -74,6 +74,12 @@ def ending_of(name: str) -> str:
     return posixpath.splitext(_split_name(name)[0])[1]
 
 
+def is_shard(name: str) -> bool:
+    """Whether a number follows a known ending, as in `corpus.jsonl.00`."""
+    is_numbered = posixpath.splitext(name.lower())[1] not in {*KINDS, *_WRAPPERS}
+    return is_numbered and bool(SHARD_NUMBER.search(name)) and kind_by_name(name) is not None
+
+
 def kind_by_name(name: str) -> Kind | None:
     return KINDS.get(ending_of(name))
 

@@ -15,7 +15,7 @@ from upath import UPath
 from quillax.console import log
 from quillax.data import formats
 from quillax.data.formats import Kind, SourceFile
-from quillax.data.splits import Splits, splits_of, splits_of_token_files
+from quillax.data.splits import Splits, hub_split, is_paperwork, splits_of, splits_of_token_files
 from quillax.data.unpacking import open_content
 from quillax.errors import InputError
 from quillax.files import (
@@ -90,6 +90,12 @@ def find(locations: Sequence[str], *, quietly: bool = False, held_out: bool = Fa
                     raise InputError(
                         f"{shown(path)} is a pipe or a device. Save the text to a file."
                     )
+    splits = {hub_split(shown(file.location)) for file in found.documents}
+    if "train" in splits and not splits.isdisjoint(["validation", "test"]) and not quietly:
+        log.warning(
+            "The files that were named include a dataset's validation or test split, which is "
+            "read with its train split. Name its folder to keep them apart."
+        )
     return found
 
 
@@ -153,11 +159,12 @@ def _add_folder(found: Found, folder: UPath, quietly: bool, held_out: bool) -> N
     entries = dict(_walk(folder))
     files = _readable_files(folder, entries)
     skipped = len(entries) - len(files)
-    if not files:
+    is_only_paperwork = skipped and current_rules() > 1 and all(map(is_paperwork, files))
+    if not files or is_only_paperwork:
         raise InputError(
             f"{folder} holds no file with a known ending, such as .txt, .jsonl or .parquet "
-            f"({skipped} skipped). Unpack any archive. To read other files, name them or use "
-            "a glob."
+            f"({len(entries):,} skipped). Unpack any archive. To read other files, name them "
+            "or use a glob."
         )
     if skipped and not quietly:
         log.info(f"Skipped {skipped:,} of the files in {folder}: not a kind that is read.")
@@ -205,8 +212,7 @@ def _readable_files(folder: UPath, entries: dict[str, dict[str, Any]]) -> dict[s
 
 def _is_piece_of_another(name: str, entries: dict[str, Any]) -> bool:
     """`split` leaves the whole file beside its pieces."""
-    whole = formats.SHARD_NUMBER.sub("", name)
-    return whole != name and whole in entries and posixpath.splitext(name)[1] not in formats.KINDS
+    return formats.is_shard(name) and formats.SHARD_NUMBER.sub("", name) in entries
 
 
 def _chosen_split(folder: UPath, splits: Splits, held_out: bool) -> str:

@@ -49,7 +49,7 @@ def splits_of(folder: UPath, names: list[str]) -> Splits:
         return declared
     is_dataset = not (_CARD_KEYS.isdisjoint(card) and _METADATA.isdisjoint(names))
     labels = _labels(data, names, is_dataset)
-    paperwork = {name for name in data if _PAPERWORK.fullmatch(posixpath.basename(name))}
+    paperwork = {name for name in data if is_paperwork(name)}
     rest = [name for name in data if name not in paperwork and name not in labels]
     if not (is_dataset or labels) and (not rest or any(map(_is_text, rest))):
         return Splits(data)
@@ -68,11 +68,21 @@ def splits_of_token_files(names: list[str]) -> Splits:
     return splits
 
 
+def is_paperwork(name: str) -> bool:
+    return bool(_PAPERWORK.fullmatch(posixpath.basename(name)))
+
+
+def hub_split(name: str) -> str | None:
+    """The split of a file that is named like test-00000-of-00001.parquet."""
+    base = posixpath.basename(name)
+    return _split_by_word(base) if _HUB_SHARD.search(base) else None
+
+
 def _labels(data: list[str], names: list[str], is_dataset: bool) -> dict[str, str]:
     """The split of each file whose name tells it, and does not just happen to say `test`."""
     labels = {name: split for name in data if (split := _split_by_path(name))}
     others = (name for name in data if name not in labels and _is_text(name))
-    texts = [name for name in others if not _PAPERWORK.fullmatch(posixpath.basename(name))]
+    texts = [name for name in others if not is_paperwork(name)]
     found = set(labels.values())
     has_both = "train" in found and len(found) > 1 and not any(map(_is_plain_text, texts))
     is_source_tree = any("/" in name for name in texts)
@@ -108,7 +118,7 @@ def _outside_the_splits(rest: list[str], labels: dict[str, str], is_dataset: boo
 def _split_by_path(name: str) -> str | None:
     """By a folder that is named for a split, then by a word of the file's name or a folder's."""
     *folders, base = name.lower().split("/")
-    if ending_of(base) in CODE or _PAPERWORK.fullmatch(base):
+    if ending_of(base) in CODE or is_paperwork(base):
         return None
     exact = [_SPLIT_FOR_WORD[folder] for folder in folders if folder in _SPLIT_FOR_WORD]
     parts = [base, *folders] if _is_plain_text(base) or not _is_text(base) else folders

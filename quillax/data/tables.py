@@ -11,6 +11,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from quillax.console import log
 from quillax.errors import InputError
 from quillax.text import MAX_RECORD_CHARACTERS
 
@@ -20,6 +21,10 @@ _LOOKAHEAD_CHARACTERS = 2**20
 # A table of one column has no delimiter: its commas are text.
 _NO_DELIMITER = "\ud800"
 _LINE_END = re.compile(r"\r\n|\r|\n")
+_NUMBER = re.compile(r"\s*[\d.,-]+\s*")
+
+Row = tuple[int, list[str]]
+"""The line on which a row begins, and its cells."""
 
 
 class Header(NamedTuple):
@@ -49,8 +54,8 @@ class Table:
             raise InputError(f"{self.name} has two columns named {twice[0]!r}. Rename one.")
         width = len(self.columns)
         fewest = max((n for n, column in enumerate(self.columns, 1) if column), default=0)
-        for line, cells in self._cells():
-            if _count_filled(cells) == 0 or self._repeats_header(cells):
+        for line, cells in self._without_totals(self._cells()):
+            if self._repeats_header(cells):
                 continue
             if len(cells) < fewest or _count_filled(cells[width:]):
                 raise InputError(
@@ -60,12 +65,25 @@ class Table:
                 )
             yield line, {key: cell for key, cell in zip(self.columns, cells, strict=False) if key}
 
+    def _without_totals(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """The rows that are not blank, less a spreadsheet's row of totals at the end."""
+        last = None
+        for row in rows:
+            if _count_filled(row[1]):
+                if last:
+                    yield last
+                last = row
+        if last and _is_totals(last[1]):
+            log.info(f"{self.name}, line {last[0]}: left out a row of totals.")
+        elif last:
+            yield last
+
     def _repeats_header(self, cells: list[str]) -> bool:
         """As it does in files that were joined with `cat`."""
         first, *rest = self._header.cells
         return bool(rest) and cells[1:] == rest and cells[0].lstrip("\ufeff").strip('"') == first
 
-    def _cells(self) -> Iterator[tuple[int, list[str]]]:
+    def _cells(self) -> Iterator[Row]:
         header, lines = self._header, self._lines
         number = header.line + 1
         if header.delimiter == "\t":
@@ -85,7 +103,7 @@ class Table:
                 return
         yield from self._quoted_cells(lines, number)
 
-    def _quoted_cells(self, lines: Iterator[str], number: int) -> Iterator[tuple[int, list[str]]]:
+    def _quoted_cells(self, lines: Iterator[str], number: int) -> Iterator[Row]:
         header, row_lines = self._header, []
 
         def remembered() -> Iterator[str]:
@@ -158,7 +176,7 @@ def _header_below_titles(
     for number, line in enumerate(lines, 1):
         header = _as_header(number, line, delimiter)
         filled = _count_filled(header.cells)
-        is_all_names = not any(re.fullmatch(r"\s*[\d.,-]+\s*", cell) for cell in header.cells)
+        is_all_names = not any(_NUMBER.fullmatch(cell) for cell in header.cells)
         if _has_column(header.cells, wanted) and (
             widest_above == 0 or (filled > widest_above and is_all_names)
         ):
@@ -198,6 +216,12 @@ def _count_filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell and not cell.isspace())
 
 
+def _is_totals(cells: list[str]) -> bool:
+    label, *others = filter(str.strip, cells)
+    is_labelled = label.strip(" :").lower() in ("total", "totals", "grand total")
+    return is_labelled and bool(others) and all(map(_NUMBER.fullmatch, others))
+
+
 def _take(taken: list[str], lines: Iterator[str]) -> list[str]:
     """`taken`, and enough of the lines after it to judge them by."""
     size = 0
@@ -209,22 +233,25 @@ def _take(taken: list[str], lines: Iterator[str]) -> list[str]:
 
 
 def _is_quoted(lines: list[str], width: int) -> bool:
-    """Whether these lines of a TSV are quoted: unless each is a whole row, and quoting fails."""
+    """Whether these lines of a TSV use quoting. They do unless each is a row, and quoting fails.
+
+    The last line may be part of a row, since the file or the look ahead may have been cut there.
+    """
     if any(line.strip() and line.count("\t") != width - 1 for line in lines[:-1]):
         return True
-    reader = csv.reader(lines, delimiter="\t", strict=True)
-    rows = 0
+    reader, parsed = csv.reader(lines, delimiter="\t", strict=True), 0
+    has_joined_lines = False
     try:
-        for rows, _ in enumerate(reader, 1):
-            if reader.line_num > rows:
-                break
-        else:
-            return True
+        for _ in reader:
+            has_joined_lines |= reader.line_num > parsed + 1
+            parsed = reader.line_num
     except csv.Error as error:
-        if "end of data" in str(error) and reader.line_num == rows + 1:
-            return True  # A quoted file that was cut short, or a cell that goes on.
-    # The quote joined lines. That is sound only if the last of them is no row in itself.
-    return reader.line_num == len(lines) and lines[-1].count("\t") != width - 1
+        is_quote_open = "end of data" in str(error)
+        swallowed_rows = width > 1 and any("\t" in line for line in lines[parsed + 1 :])
+        return is_quote_open and not swallowed_rows
+    # Two stray quotes can pair up. An id at the start of every line shows that they have.
+    are_numbered = all(_NUMBER.fullmatch(line.partition("\t")[0]) for line in lines)
+    return not (has_joined_lines and are_numbered)
 
 
 def _with_plain_breaks(cells: list[str], row_lines: list[str]) -> list[str]:

@@ -27,6 +27,7 @@ _NPY_MAGIC = b"\x93NUMPY"
 
 _SAMPLES, _SAMPLE_TOKENS = 4, 2**16
 _PROBES, _PROBE_TOKENS = 2048, 256
+_WIDTH_TOKENS = 4096
 
 
 class TokenFiles(NamedTuple):
@@ -49,7 +50,7 @@ def open_token_files(
     files, checksums = [], []
     for source in sources:
         files.append(tokens := _open(source, tokenizer))
-        sample = np.concatenate(_samples(tokens))
+        sample = np.concatenate([tokens.read(at, _SAMPLE_TOKENS) for at in _sample_starts(tokens)])
         check_ids(sample, tokenizer, shown(source.location))
         checksums.append(checksum(sample.astype(np.uint32)))
     if not (files and verify):
@@ -113,7 +114,8 @@ def _headerless_type(file: SourceFile, tokenizer: Tokenizer) -> np.dtype:
     for wider in np.dtype("<i4"), np.dtype("<i8"):
         if wider.itemsize > dtype.itemsize:
             wide = ArrayFile(file.location, wider, file.size // wider.itemsize)
-            if not (wide.length and _has_empty_high_halves(np.concatenate(_samples(wide)))):
+            sample = [wide.read(start, _WIDTH_TOKENS) for start in _sample_starts(wide)]
+            if not (sample and _has_empty_high_halves(np.concatenate(sample))):
                 break
             dtype = wider
     if dtype != narrowest and current_rules() == 1:
@@ -135,10 +137,6 @@ def _has_empty_high_halves(values: np.ndarray) -> bool:
 
 def _sample_starts(file: ArrayFile) -> range:
     return range(0, file.length, max(_SAMPLE_TOKENS, file.length // _SAMPLES))
-
-
-def _samples(file: ArrayFile) -> list[np.ndarray]:
-    return [file.read(start, _SAMPLE_TOKENS) for start in _sample_starts(file)]
 
 
 def _digest_of_samples(tokens: Stream) -> str:

@@ -1,5 +1,6 @@
 """A file's content: decompressed, and taken out of an archive that holds nothing else."""
 
+import bz2
 import contextlib
 import io
 import lzma
@@ -14,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
-from quillax.data.formats import SourceFile
+from quillax.data.formats import SourceFile, is_shard
 from quillax.errors import InputError
 from quillax.files import open_stream, reading, shown
 
@@ -34,7 +35,14 @@ _COMPRESSION_SIGNATURES = {
 _TAR_SIGNATURE = re.compile(rb".{257}ustar( {2})?\x00", re.DOTALL)
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_DECODING_ERRORS = lzma.LZMAError, zstd.ZstdError, zlib.error, tarfile.TarError, zipfile.BadZipFile
+_DECODING_ERRORS = (
+    EOFError,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    zlib.error,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
 
 
 class Content(NamedTuple):
@@ -51,34 +59,51 @@ class Content(NamedTuple):
 def open_content(file: SourceFile, *, seekable: bool = False) -> Iterator[Content]:
     """`seekable` unpacks into a temporary file, if the content is packed at all."""
     name = shown(file.location)
-    with reading(name), contextlib.ExitStack() as stack:
+    with _reporting(name), contextlib.ExitStack() as stack:
         seeks = seekable or name.lower().endswith(".zip")
         stored = stack.enter_context(open_stream(file.location, seekable=seeks))
-        try:
-            unread = plain = _peekable(stored)
-            # pandas writes Parquet's own compression into the name, as in table.parquet.gzip.
-            named = None if file.kind == "parquet" else file.compression
-            if compression := named or _compression_of(plain.peek()):
-                unread = _peekable(_decompressed(plain, compression))
-            member = name
-            if file.kind != "verbatim" and _TAR_SIGNATURE.match(unread.peek()):
-                member, unread = _from_tar(unread, name)
-            elif file.kind != "verbatim" and plain.peek().startswith(_ZIP_SIGNATURE):
-                member, unread = _from_zip(stored, name)
-            if (head := unread.peek()).startswith(_LFS_POINTER) and file.kind != "verbatim":
-                raise InputError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        plain = _peekable(stored)
+        member, unpacked = _unpacked(file, plain, stored)
+        if (head := unpacked.peek()).startswith(_LFS_POINTER) and file.kind != "verbatim":
+            raise InputError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        stream: IO[bytes] = unpacked
+        if seekable:
+            stream = stored if unpacked is plain else stack.enter_context(_copy_of(unpacked))
+            stream.seek(0)
+        yield Content(stream, head, member, stored.tell)
 
-            stream: IO[bytes] = unread
-            if seekable and unread is plain:
-                stream = stored
-            elif seekable:
-                stream = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(unread, stream)
-            if seekable:
-                stream.seek(0)
-            yield Content(stream, head, member, stored.tell)
-        except (*_DECODING_ERRORS, EOFError) as error:
-            raise InputError(f"{name} is damaged or truncated ({error}).") from None
+
+@contextlib.contextmanager
+def _reporting(name: str) -> Iterator[None]:
+    hint = " If `split` cut this shard from a file, join the pieces with `cat`."
+    try:
+        with reading(name):
+            yield
+    except (*_DECODING_ERRORS, InputError) as error:
+        message = str(error)
+        if not isinstance(error, InputError):
+            message = f"{name} is damaged or truncated ({error})."
+        raise InputError(message + hint if is_shard(name) else message) from None
+
+
+def _unpacked(
+    file: SourceFile, stream: io.BufferedReader, stored: IO[bytes]
+) -> tuple[str, io.BufferedReader]:
+    """The content's name, and the content. `stream` reads `stored`."""
+    name, is_zip = shown(file.location), stream.peek().startswith(_ZIP_SIGNATURE)
+    # pandas writes Parquet's own compression into the name, as in table.parquet.gzip.
+    stream = _decompressed(stream, None if file.kind == "parquet" else file.compression)
+    if file.kind == "verbatim" or not (is_zip or _TAR_SIGNATURE.match(stream.peek())):
+        return name, stream
+    member, stream = _from_zip(stored, name) if is_zip else _from_tar(stream, name)
+    return member, _decompressed(stream)
+
+
+@contextlib.contextmanager
+def _copy_of(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        yield copy
 
 
 class _Blocks(io.RawIOBase):
@@ -97,34 +122,62 @@ class _Blocks(io.RawIOBase):
         return size
 
 
-def _peekable(source: IO[bytes] | Iterator[bytes]) -> io.BufferedReader:
-    return io.BufferedReader(_Blocks(_blocks_of(source)), _BUFFER_BYTES)
+def _peekable(stream: IO[bytes]) -> io.BufferedReader:
+    return _file_of(_blocks_of(stream))
 
 
-def _blocks_of(source: Any) -> Iterator[bytes]:
-    return iter(lambda: source.read(_BUFFER_BYTES), b"") if hasattr(source, "read") else source
+def _file_of(blocks: Iterator[bytes]) -> io.BufferedReader:
+    return io.BufferedReader(_Blocks(blocks), _BUFFER_BYTES)
 
 
-def _compression_of(head: bytes) -> str | None:
-    signatures = _COMPRESSION_SIGNATURES.items()
-    return next((name for name, start in signatures if re.match(start, head)), None)
+def _blocks_of(stream: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: stream.read(_BUFFER_BYTES), b"")
 
 
-def _decompressed(stream: IO[bytes], compression: str) -> IO[bytes] | Iterator[bytes]:
-    if compression == "xz":
-        return _joined_streams(stream, lzma.LZMADecompressor)
-    if compression == "zstd":
-        # `zstd --long=31` needs a larger window than is allowed by default, or by pyarrow.
-        window = zstd.DecompressionParameter.window_log_max
-        options: dict[int, int] = {window: window.bounds()[1]}
-        return _joined_streams(stream, lambda: zstd.ZstdDecompressor(options=options))
+def _decompressed(stream: io.BufferedReader, compression: str | None = None) -> io.BufferedReader:
+    """By the compression that is named, or else the one that the first bytes show, if any."""
+    head, signatures = stream.peek(), _COMPRESSION_SIGNATURES.items()
+    compression = compression or next((name for name, s in signatures if re.match(s, head)), None)
+    if compression is None:
+        return stream
+    if compression in _DECOMPRESSORS:
+        return _file_of(_joined_streams(stream, _DECOMPRESSORS[compression]))
     import pyarrow
 
-    return pyarrow.input_stream(stream, compression=compression)
+    return _peekable(pyarrow.input_stream(stream, compression=compression))
+
+
+class _GzipDecompressor:
+    """zlib's, with the interface that the others have."""
+
+    def __init__(self) -> None:
+        self._inner = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS)
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        inner = self._inner
+        content = inner.decompress(inner.unconsumed_tail + data, max_length)
+        self.eof, self.unused_data = inner.eof, inner.unused_data
+        self.needs_input = not inner.unconsumed_tail
+        return content
+
+
+def _zstd_decompressor() -> zstd.ZstdDecompressor:
+    # `zstd --long=31` needs a larger window than is allowed by default, or by pyarrow.
+    window = zstd.DecompressionParameter.window_log_max
+    return zstd.ZstdDecompressor(options={window: window.bounds()[1]})
+
+
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": _GzipDecompressor,
+    "bz2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+    "zstd": _zstd_decompressor,
+}
 
 
 def _joined_streams(file: IO[bytes], new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
-    """Every compressed stream in a file. `lzma.open` ends in silence at a damaged later one."""
+    """Every compressed stream in a file. `lzma.open` and `bz2.open` pass over a damaged one."""
     data = file.read(_BUFFER_BYTES)
     while data:
         decompressor = new_decompressor()
@@ -145,13 +198,13 @@ def _from_tar(stream: IO[bytes], name: str) -> tuple[str, io.BufferedReader]:
         raise InputError(f"{name} is an archive with no file in it.")
 
     def blocks() -> Iterator[bytes]:
-        yield from _blocks_of(archive.extractfile(first))
+        yield from _blocks_of(archive.extractfile(first) or io.BytesIO())
         if next(members, None):
             raise _several_files(name)
         while stream.read(_BUFFER_BYTES):  # The compression's checksum comes last.
             pass
 
-    return first.name, _peekable(blocks())
+    return first.name, _file_of(blocks())
 
 
 def _from_zip(stream: IO[bytes], name: str) -> tuple[str, io.BufferedReader]:

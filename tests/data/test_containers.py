@@ -10,6 +10,8 @@ import pyarrow.feather
 import pytest
 
 from quillax import InputError
+from quillax.data import unpacking
+from quillax.data.formats import SourceFile
 from tests.data.helpers import prepare, read, write_jsonl
 from tests.data.test_documents import HALVES, LINES, TEXTS, parquet, zstd
 
@@ -60,6 +62,7 @@ FILES = {
     "a.arrow.gz": gzip.compress(arrow_stream()),
     "a.jsonl.xz": lzma.compress(WHOLE),
     "padded streams.jsonl.xz": b"".join(lzma.compress(half) + bytes(8) for half in HALVES),
+    "padded.jsonl.gz": gzip.compress(WHOLE) + bytes(512),
     "a.jsonl.lzma": lzma.compress(WHOLE, lzma.FORMAT_ALONE),
     "two streams.jsonl.bz2": b"".join(map(bz2.compress, HALVES)),
     "long.jsonl.zst": zstd_long(WHOLE),
@@ -81,6 +84,7 @@ NAMED_FILES = {
     "corpus.tgz": tar({"a.parquet": parquet(TEXTS)}),
     "corpus.tar": tar({"a.jsonl": WHOLE}, "w"),
     "corpus.zip": zipped({"a.arrow": arrow_stream()}),
+    "nested.tar": tar({"a.jsonl.gz": gzip.compress(WHOLE)}, "w"),
     "xaa": WHOLE,
     "download": gzip.compress(WHOLE),
     "part-0": parquet(TEXTS),
@@ -118,7 +122,7 @@ BAD_FILES = {
     "cut.arrow": (arrow_stream()[:-100], "Expected to be able to read"),
     "cut between batches.arrow": (arrow_stream()[:-8], "Arrow"),
     "cut.feather": (feather()[:-9], "truncated Arrow"),
-    "cut in a record.jsonl.01": (WHOLE[3:], "line 1"),
+    "cut in a record.jsonl.01": (WHOLE[3:], "line 1.*join the pieces"),
     "a.db": (b"SQLite format 3\0 and text", "binary"),
     "pointer.txt": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
 }
@@ -137,3 +141,20 @@ def test_text_is_still_text_whatever_its_name(tmp_path, name):
     story = "text, and then more of it\n{a}\n"
     (tmp_path / name).write_bytes(lzma.compress(story.encode()) if "xz" in name else story.encode())
     assert read(tmp_path / name) == [story]
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstd])
+def test_streams_are_joined_wherever_the_buffers_end(tmp_path, monkeypatch, compress):
+    (tmp_path / "a").write_bytes(b"".join(map(compress, [b"x" * 5000, b"", WHOLE])))
+    file = SourceFile(str(tmp_path / "a"), 0)
+    for size in range(16, 80):
+        monkeypatch.setattr(unpacking, "_BUFFER_BYTES", size)
+        with unpacking.open_content(file) as content:
+            assert content.stream.read() == b"x" * 5000 + WHOLE
+
+
+def test_a_readme_is_not_trained_on_in_place_of_an_archive(tmp_path):
+    (tmp_path / "README.md").write_text("Unpack it.")
+    (tmp_path / "corpus.tar.gz").write_bytes(tar({"a.txt": b"a", "b.txt": b"b"}))
+    with pytest.raises(InputError, match="Unpack any archive"):
+        read(tmp_path)

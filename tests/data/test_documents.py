@@ -177,7 +177,7 @@ def test_folders_and_globs(tmp_path, capsys):
 
     assert read(tmp_path / "in") == ["a/z.py", "b.txt", "c/d/e.TXT", "linked"]
     notes = capsys.readouterr().err
-    assert "Skipped 9 of the files" in notes and "Skipped 1 empty" in notes
+    assert "Skipped 10 of the files" in notes and "Skipped 1 empty" in notes
     assert read(f"{tmp_path}/in/*.foo", f"{tmp_path}/in/a/**") == ["notes.foo", "a/z.py"]
     with pytest.raises(InputError, match="No file matches"):
         read(f"{tmp_path}/*.nothing")

@@ -44,6 +44,7 @@ TABLES = {
     "spaces after commas.csv": "id, text\n" + "".join("1, " + table([[each]]) for each in TEXTS),
     "blank rows.csv": "\nid,text\n   \n,\n" + BODY + ",\n,\n\n",
     "empty last column.csv": table([[*row, ""] for row in ROWS]),
+    "totals.csv": table([["text", "score"], *([each, 1.5] for each in TEXTS), ["Total", 6]]),
     "pandas index.csv": ",text\n" + BODY,
     "one column.csv": table([row[1:] for row in ROWS]),
     "one column, from a semicolon locale.csv": table([row[1:] for row in ROWS], delimiter=";"),
@@ -92,6 +93,14 @@ def test_what_the_csv_module_writes_is_read_back(rows, delimiter, end, chunk):
 def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path, texts):
     (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"1\t{each}\n" for each in texts))
     assert read(tmp_path / "a.tsv") == texts
+
+
+@pytest.mark.parametrize("text", ["if a:\n\treturn", "two\nlines"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_quoted_tsv_whose_lines_look_like_rows(tmp_path, text, first):
+    rows = [row[first:] for row in (["id", "text"], [1, text], [2, "b"])]
+    (tmp_path / "a.tsv").write_text(table(rows, delimiter="\t"))
+    assert read(tmp_path / "a.tsv") == [text, "b"]
 
 
 def test_a_cell_is_kept_whole(tmp_path):
