@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from quillax import __version__
 from quillax.cli import (
@@ -85,12 +85,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _report_unless_late(unraisable: Any) -> None:
-    """Once one of a save's writes has failed, TensorStore reports each other to a closed loop."""
-    if str(unraisable.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(unraisable)
-
-
 def run() -> NoReturn:
     """`main`, as a process of its own."""
     raise_on_signals()
@@ -98,7 +92,6 @@ def run() -> NoReturn:
     gc.set_threshold(200_000)
     # Orbax logs a traceback for each failure that it also raises.
     logging.getLogger("absl").addFilter(lambda _: False)
-    sys.unraisablehook = _report_unless_late
     # Only results go to stdout. Some native libraries print there, so theirs becomes stderr.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace")
     os.dup2(2, 1)

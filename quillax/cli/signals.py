@@ -33,8 +33,14 @@ def _unraisable(lost: Any) -> None:
     """Python drops an exception from a finalizer, or from the collector's callback."""
     if isinstance(lost.exc_value, KeyboardInterrupt):
         _again(getattr(lost.exc_value, "signal_number", signal.SIGINT))
-    else:
+    elif not _is_abandoned_transfer(lost.exc_value):
         sys.__unraisablehook__(lost)
+
+
+def _is_abandoned_transfer(error: BaseException | None) -> bool:
+    """Once one of a checkpoint's reads or writes has failed, Orbax complains of all the others."""
+    was_cancelled = isinstance(getattr(error, "__cause__", None), GeneratorExit)
+    return was_cancelled or str(error) == "Event loop is closed"
 
 
 def _again(number: int) -> None:
