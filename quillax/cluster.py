@@ -3,8 +3,9 @@
 import functools
 import logging
 import os
+import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from quillax.config import ClusterConfig
 from quillax.console import log
 from quillax.errors import InputError, QuillaxError
+
+Value = TypeVar("Value")
 
 
 def join(config: ClusterConfig) -> None:
@@ -90,17 +93,41 @@ def vote(*values: int) -> list[int]:
     return start_vote(*values)()
 
 
-def on_first(work: Callable[[], object]) -> None:
-    """Do something in the first process alone. The others wait, and fail if it does."""
+def lowest(value: int) -> int:
+    """Over all processes."""
+    return -vote(-value)[0]
+
+
+def together(work: Callable[[], Value]) -> Value:
+    """Do something that involves no other process. If it fails in any, it raises in all."""
     try:
-        if is_first():
-            work()
-    except QuillaxError as error:
-        vote(error.exit_status)
+        result = work()
+    except Exception as error:
+        vote(exit_status(error))
         raise
     if status := vote(0)[0]:
-        kind = InputError if status == InputError.exit_status else QuillaxError
-        raise kind("The first process failed. Its log has the cause.")
+        raise failure_elsewhere(status)
+    return result
+
+
+def on_first(work: Callable[[], Value]) -> Value | None:
+    """Do something in the first process alone. The others wait, and fail if it does."""
+    return together(lambda: work() if is_first() else None)
+
+
+def exit_status(error: Exception) -> int:
+    return error.exit_status if isinstance(error, QuillaxError) else 1
+
+
+def failure_elsewhere(status: int) -> QuillaxError:
+    kind = InputError if status == InputError.exit_status else QuillaxError
+    return kind("Another process of this job failed. Its log has the cause.")
+
+
+def is_same_everywhere(value: object) -> bool:
+    """Whether every process has a value that prints alike."""
+    digest = zlib.crc32(ascii(value).encode()) >> 1  # Votes are signed 32-bit numbers.
+    return vote(digest)[0] == lowest(digest)
 
 
 @functools.cache

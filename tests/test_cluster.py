@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.helpers import (
     losses,
     metrics,
     saved_steps,
+    snapshot,
     start_hosts,
     toy_flags,
     wait_until,
@@ -60,6 +62,62 @@ def test_two_hosts_finish_together_and_one_reports(tmp_path, text_file):
     alone = fit(tmp_path / "one", text_file, data=data)
     assert json.loads(out)["val_loss"] == pytest.approx(alone.val_loss, 1e-4)
     assert (json.loads(out)["sample"], nothing) == (alone.sample, "")
+
+
+# Programs are dispatched asynchronously, as on every accelerator. The second host runs `change`.
+PRELUDE = """
+import sys, jax
+from quillax import cli
+from quillax.model.kernels import set_up
+from quillax.train import monitor
+set_up()
+jax.config.update("jax_cpu_enable_async_dispatch", True)
+is_second = "--process-id=1" in sys.argv
+monitor.Dispatched.is_done = property(lambda _: not is_second)
+if is_second:
+    exec(sys.argv[1])
+sys.argv = sys.argv[4:]
+cli.run()
+"""
+
+
+def start_unequal_hosts(*arguments, change=""):
+    """Of these two, the second always sees its step finish later."""
+    return start_hosts(2, *arguments, through=[sys.executable, "-c", PRELUDE, change])
+
+
+@pytest.mark.slow
+def test_hosts_that_see_a_step_finish_at_different_times_diverge_together(tmp_path, text_file):
+    flags = toy_flags(text_file, optimizer={"learning_rate": 1e4})
+    for host in start_unequal_hosts("train", tmp_path, *flags):
+        assert "diverged at step 11" in finish(host, 3)[1]
+
+
+UNREADABLE_DATA = """
+from quillax.data.batches import Batches
+Batches.at = lambda self, step, at=Batches.at: at(self, step) if step < 9 else open("/absent.bin")
+"""
+UNREADABLE_CHECKPOINT = """
+import orbax.checkpoint as ocp
+ocp.PyTreeCheckpointHandler.restore = lambda *_, **__: open("/absent")
+"""
+
+
+@pytest.mark.slow
+def test_a_failure_on_one_host_stops_all_and_loses_nothing(tmp_path, text_file):
+    command = "train", tmp_path, *toy_flags(text_file), "--mesh.fsdp=2", "--train.save-every=5"
+    first, second = start_unequal_hosts(*command, change=UNREADABLE_DATA)
+    assert "absent.bin" in finish(second, 1)[1] and "Stopped at step 8" in finish(first, 1)[1]
+    assert saved_steps(tmp_path) == [5, 8]
+
+    before = snapshot(tmp_path)
+    for host in start_unequal_hosts(*command, change=UNREADABLE_CHECKPOINT):
+        assert "Could not read step 8" in finish(host, 1)[1]
+    assert snapshot(tmp_path) == before
+
+    for host in start_unequal_hosts(*command):
+        finish(host)
+    assert [step for step, _ in losses(tmp_path)] == list(range(1, 21))
 
 
 def test_each_host_reads_only_its_rows():

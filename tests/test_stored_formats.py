@@ -37,6 +37,7 @@ def test_the_run_loads_and_resumes_on_its_prepared_data(folder):
         ("run/quillax-run.json", RESUME),
         ("run/quillax-run.json", ["generate", "run", "--prompt=a"]),
         ("run/vocabulary.json", ["generate", "run", "--prompt=a"]),
+        ("run/checkpoints/6.json", RESUME),
         ("data/manifest.json", RESUME),
         ("begun/quillax-data.json", ["prepare", "begun", "--data=expected.json"]),
         ("begun/quillax-sweep.json", ["sweep", "begun", "--data=data", "--grid=train.seed=1"]),
@@ -44,8 +45,9 @@ def test_the_run_loads_and_resumes_on_its_prepared_data(folder):
 )
 def test_a_newer_format_is_refused_and_left_alone(folder, record, command, capsys):
     (folder / record).parent.mkdir(exist_ok=True)
-    (folder / record).write_text('{"format_version": 2}')
+    (folder / record).write_text('{"format_version": 99}')
+    (folder / "run" / ".lock").touch()
     before = snapshot(folder)
     assert main(command) == 2
-    assert "format version 2, from a newer Quillax" in capsys.readouterr().err
+    assert "format version 99, from a newer Quillax" in capsys.readouterr().err
     assert snapshot(folder) == before

@@ -58,7 +58,8 @@ def run(flags: Flags, config: Config, from_step: int | None = None) -> None:
     hosts = ClusterConfig(**given(flags, ClusterConfig))
     trainer = quillax.Trainer(config, flags.run, flags.parent, from_step, hosts)
     if flags.dry_run:
-        print_result(flags, trainer.dry_run(flags.device))
+        estimate = trainer.dry_run(flags.device, stop_after=flags.stop_after, rewind=flags.rewind)
+        print_result(flags, estimate)
         return
     from quillax import cluster
 

@@ -1,7 +1,5 @@
 """Training batches. Each is a pure function of the data, the seed and the step."""
 
-import functools
-
 import numpy as np
 
 from quillax.batch import Batch, Tokens
@@ -10,8 +8,9 @@ from quillax.data.corpus import Corpus
 from quillax.data.masking import masked
 from quillax.data.packing import PackedRows, isolated
 from quillax.data.position import Position, batch_number
-from quillax.data.shuffle import dealt, permuted, scramble
+from quillax.data.shuffle import dealt, permuted
 from quillax.data.token_files import check_ids
+from quillax.data.unread import FirstEpoch, epoch_keys
 from quillax.errors import InputError
 
 # Small batches are read several at a time, or NumPy's fixed costs would show beside the step.
@@ -49,12 +48,19 @@ class Batches:
                 )
         self._steps_at_once = max(1, _TOKENS_READ_AT_ONCE // (self.size * self.context))
         self.rows = np.arange(self.size) if rows is None else rows
-        self._read = functools.lru_cache(1)(self._read_group)
+        self._last_read: dict[int, np.ndarray] = {}
+        self._first_epochs = {
+            mark: FirstEpoch(mark, len(source.tokens), self.context, self.seed, start.earlier[mark])
+            for source, mark in zip(corpus.sources, corpus.fingerprints, strict=True)
+            if mark in start.earlier
+        }
 
     def at(self, step: int) -> Batch:
         """The batch of a step, counted from 1."""
         group, offset = divmod(self._batches_before(step), self._steps_at_once)
-        windows, tokenizer = self._read(group)[offset], self.corpus.tokenizer
+        if group not in self._last_read:
+            self._last_read = {group: self._read_group(group)}
+        windows, tokenizer = self._last_read[group][offset], self.corpus.tokenizer
         if self._packed is not None:
             return self._packed.batch(windows)
         ids = windows[:, :-1]
@@ -104,10 +110,11 @@ class Batches:
             windows = self._windows(len(sources[number].tokens))
             mark = self.corpus.fingerprints[number]
             epochs, indices = np.divmod(self.start.examples.get(mark, 0) + indices, windows)
-            # A source keeps its order wherever it stands in a mixture.
-            key = scramble(scramble(np.array([self.seed])) + np.uint64(int(mark, 16)))
-            keys = scramble(key + epochs.astype(np.uint64))
+            keys = epoch_keys(self.seed, mark, epochs)
+            chosen = permuted(indices, windows, keys)
+            if mark in self._first_epochs:
+                chosen[epochs == 0] = self._first_epochs[mark].windows(indices[epochs == 0])
             shifts = np.where(epochs > 0, (keys % self.context).astype(np.int64), 0)
             places[0, rows] = number
-            places[1, rows] = permuted(indices, windows, keys) * self.context + shifts
+            places[1, rows] = chosen * self.context + shifts
         return places.reshape(2, -1, self.size)[:, :, self.rows]

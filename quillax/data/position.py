@@ -6,6 +6,15 @@ import msgspec
 
 from quillax.config import Config
 from quillax.data.shuffle import dealt_counts
+from quillax.settings import Natural, Seed, Size
+
+
+class Reading(msgspec.Struct, frozen=True):
+    """An ancestor read this many examples of a source, in the order of this length and seed."""
+
+    examples: Natural
+    row_length: Size
+    seed: Seed
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -14,6 +23,8 @@ class Position(msgspec.Struct, frozen=True):
     batches: int = 0
     examples: dict[str, int] = {}
     """By the source's fingerprint."""
+    earlier: dict[str, list[Reading]] = {}
+    """What was read of each source in other orders, oldest first."""
 
     def after(self, step: int, config: Config, fingerprints: Sequence[str]) -> "Position":
         """Where the run that has these settings stands after a step."""
@@ -21,7 +32,15 @@ class Position(msgspec.Struct, frozen=True):
         total = (batches - self.batches) * config.train.batch_size
         counts = zip(fingerprints, dealt_counts(total, config.data.shares), strict=True)
         read = {mark: self.examples.get(mark, 0) + count for mark, count in counts}
-        return Position(batches, self.examples | read)
+        return Position(batches, self.examples | read, self.earlier)
+
+    def reordered(self, config: Config) -> "Position":
+        """The same place, for a run whose row length or seed is not that of `config`."""
+        earlier = dict(self.earlier)
+        for mark, count in self.examples.items():
+            reading = Reading(count, config.row_length, config.train.seed)
+            earlier[mark] = [*earlier.get(mark, []), reading]
+        return Position(self.batches, {}, earlier)
 
 
 def batch_number(step: int, skipped: Sequence[range]) -> int:

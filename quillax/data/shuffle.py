@@ -35,6 +35,26 @@ def permuted(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     return result.astype(np.int64)
 
 
+def unpermuted(values: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """The index that `permuted` sends to each value: the same rounds, backwards."""
+    bits = max(2, (size - 1).bit_length())
+    result, pending = values.astype(np.uint64), np.arange(len(values))
+    while len(pending):
+        x, key, low_bits = result[pending], keys[pending], bits // 2
+        rounds = []
+        for _ in range(_ROUNDS):
+            key = scramble(key)
+            rounds.append((key, low_bits))
+            low_bits = bits - low_bits
+        for key, low_bits in reversed(rounds):
+            high_bits = bits - low_bits
+            low = x >> high_bits
+            x = ((x ^ scramble(low ^ key)) & (2**high_bits - 1)) << low_bits | low
+        result[pending] = x
+        pending = pending[x >= size]
+    return result.astype(np.int64)
+
+
 def dealt(indices: np.ndarray, weights: Sequence[float]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Deal examples to sources in proportion, evenly from the very first.
 

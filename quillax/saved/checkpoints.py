@@ -6,45 +6,25 @@ array in it.
 
 import contextlib
 import functools
-import importlib
-import re
-import secrets
 import shutil
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import msgspec
-from etils import epath
 
 from quillax import cluster
 from quillax.console import log
-from quillax.errors import InputError, QuillaxError, is_out_of_memory
-from quillax.files import is_local
-from quillax.records import read_record, write_record
-from quillax.saved import staging
+from quillax.errors import QuillaxError
+from quillax.files import is_local, writing
+from quillax.records import write_record
+from quillax.saved import checksums, damage, staging
+from quillax.saved.checkpoint_record import CheckpointRecord, DamageError, describe_files
+from quillax.saved.checksums import Tree, array_names
+from quillax.saved.restoring import is_local_to_host, orbax, read_verified
+from quillax.saved.retention import Retention, folder_name
 from quillax.saved.run_folder import RunFolder
-
-Tree = dict[str, Any]
-
-
-class _Record(msgspec.Struct):
-    folder: Annotated[str, msgspec.Meta(pattern=r"^\d+(-\d+)?$")]
-    checksums: dict[str, int]
-
-
-def orbax() -> Any:
-    """Imported on first use, so that a new run can do it while it compiles."""
-    return importlib.import_module("orbax.checkpoint")
-
-
-@jax.jit
-def checksums(tree: Tree) -> jax.Array:
-    """Each array's bits, summed modulo 2^32, which no sharding can change."""
-    return jnp.stack([leaf.view(jnp.uint32).sum() for leaf in jax.tree.leaves(tree)])
 
 
 class Checkpoints:
@@ -54,56 +34,71 @@ class Checkpoints:
         self.run, self.folder, self.keep, self.keep_every = run, run.checkpoints, keep, keep_every
         self._background = ThreadPoolExecutor(1)
         self._saving: tuple[int, Future[None]] | None = None
+        self._damaged: list[int] = []
 
     def save(self, step: int, tree: Tree) -> None:
         """Return once `tree` is copied off the devices. `wait` says whether it was written."""
         self.wait()
-        cluster.on_first(self.run.check_owner)
-        sums = checksums(tree)
-        try:
-            if is_local(self.folder):
-                target = Path(self.folder.path, str(step))
-                (self.folder / f"{step}.json").unlink(missing_ok=True)
-            else:
-                # A name of its own, so that it cannot mix with another job's try at this step.
-                target = Path(tempfile.mkdtemp(), f"{step}-{cluster.vote(secrets.randbits(31))[0]}")
-            self._writer.save(target, args=orbax().args.PyTreeSave(tree), force=True)
-        except Exception as error:
-            raise self._failure(step, error) from error
-        self._saving = step, self._background.submit(self._commit, step, target, _names(tree), sums)
+        suffix = cluster.on_first(lambda: self._reserve(step))
+        name = folder_name(step, cluster.vote(suffix or 0)[0])
+        hashes = checksums.hashes(tree)
+        leaves = zip(array_names(tree), jax.tree.leaves(tree), strict=True)
+        shapes = {array: leaf.shape for array, leaf in leaves}
+        with contextlib.ExitStack() as temporary:
+            try:
+                target = Path(self.folder.path, name)
+                if not is_local(self.folder):
+                    target = Path(tempfile.mkdtemp(), name)
+                    temporary.callback(shutil.rmtree, target.parent, ignore_errors=True)
+                self._writer.save(target, args=orbax().args.PyTreeSave(tree))
+            except Exception as error:
+                raise self._abandoned(step, error) from error
+            commit = functools.partial(self._commit, step, target, shapes, hashes)
+            self._saving = step, self._background.submit(commit, temporary.pop_all())
 
     def wait(self, *, block: bool = True) -> None:
         """Raise if the last save has failed."""
         if self._saving and (block or self._saving[1].done()):
             (step, saving), self._saving = self._saving, None
             if error := saving.exception():
-                raise self._failure(step, error) from error
+                raise self._abandoned(step, error) from error
 
-    def restore(self, like: Tree, step: int | None = None) -> tuple[int, Tree] | None:
-        """That step, or the newest sound one, placed as `like` says. `like` may omit arrays."""
-        steps = self.run.saved_steps() if step is None else [step]
-        # A model loaded on one host of a job is that host's own affair.
-        alone = jax.tree.leaves(like)[0].sharding.is_fully_addressable
-        for each in reversed(steps):
-            tree, damage = None, ""
+    def restore(self, like: Tree, step: int | None = None) -> tuple[int, Tree]:
+        """That step, or else the newest, placed as `like` says. `like` may omit arrays."""
+        chosen = self.run.require_step(step)
+        try:
+            return chosen, self._verified(chosen, like)
+        except QuillaxError as error:
+            if step is None and is_local_to_host(like) and chosen not in self.run.saved_steps():
+                return self.restore(like)  # A running job has pruned it meanwhile.
+            if not isinstance(error, DamageError):
+                raise
+            raise DamageError(self._damage_message(chosen, error)) from None
+
+    def resume(self, like: Tree) -> tuple[int, Tree]:
+        """The newest sound step. Only proven damage is passed over."""
+        for step in reversed(self.run.saved_steps()):
             try:
-                record = read_record(self.folder / f"{each}.json", _Record)
-                tree = self._read(record.folder, like)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                damage = _cause(error)
-            if not alone and cluster.vote(bool(damage))[0]:
-                damage = damage or "another host could not read it"
-            if tree is not None and not (damage := damage or _mismatch(tree, record)):
-                return each, tree
-            log.warning(f"Passing over the damaged checkpoint of step {each}: {damage}")
-        if steps:
-            raise InputError(
-                f"No checkpoint in {self.folder} that could be used is sound. Restore one from a "
-                "backup, or delete that folder to train from the start."
-            )
-        return None
+                return step, self._verified(step, like)
+            except DamageError as error:
+                log.warning(f"Passing over the damaged checkpoint of step {step}: {error}")
+                self._damaged.append(step)
+        raise DamageError(
+            f"No checkpoint in {self.folder} is sound. Restore one from a backup, or train in a "
+            "new folder."
+        )
+
+    def discard_after(self, step: int) -> None:
+        """For a rewind. Newest first, so that a kill leaves a run that can resume."""
+        later = [each for each in self.run.saved_steps() if each > step]
+        with writing(self.folder):
+            for each in reversed(later):
+                self._retention.discard(each)
+            self._retention.clear_pending()
+
+    @functools.cached_property
+    def _retention(self) -> Retention:
+        return Retention(self.folder, self.run.settings()[1].identity)
 
     @functools.cached_property
     def _writer(self) -> Any:
@@ -117,69 +112,73 @@ class Checkpoints:
         )
         return ocp.AsyncCheckpointer(handler, multiprocessing_options=hosts)
 
-    def _read(self, name: str, like: Tree) -> Tree:
-        ocp = orbax()
-        placement = ocp.checkpoint_utils.construct_restore_args(like)
-        arguments = ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True)
-        with contextlib.ExitStack() as stack:
-            source = (self.folder / name).path
-            if not is_local(self.folder):
-                source = stack.enter_context(tempfile.TemporaryDirectory())
-                wanted = dict(zip(_names(like), jax.tree.leaves(like), strict=True))
-                staging.download(self.folder / name, Path(source), wanted)
-            # A checkpointer would wait for all hosts, even one whose read has failed.
-            return ocp.PyTreeCheckpointHandler().restore(epath.Path(source), args=arguments)
-
-    def _commit(self, step: int, target: Path, names: list[str], sums: jax.Array) -> None:
+    def _reserve(self, step: int) -> int:
+        self.run.check_owner()
         try:
+            return self._retention.reserve(step)
+        except Exception as error:
+            raise self._save_failure(step, error) from error
+
+    def _commit(
+        self,
+        step: int,
+        target: Path,
+        shapes: dict[str, tuple[int, ...]],
+        hashes: jax.Array,
+        temporary: contextlib.ExitStack,
+    ) -> None:
+        with temporary:
             self._writer.wait_until_finished()
             if not is_local(self.folder):
                 staging.upload(target, self.folder / target.name)
-        finally:
-            if not is_local(self.folder):
-                shutil.rmtree(target.parent, ignore_errors=True)
-        if cluster.is_first():
-            self.run.check_owner()
-            record = _Record(target.name, dict(zip(names, sums.tolist(), strict=True)))
-            write_record(self.folder / f"{step}.json", record)
-            self._prune(step, target.name)
+        if not cluster.is_first():
+            return
+        record = CheckpointRecord(
+            format_version=CheckpointRecord.VERSION,
+            folder=target.name,
+            run=self._retention.identity,
+            checksums=dict(zip(shapes, checksums.as_text(hashes), strict=True)),
+            shapes=shapes,
+            files=describe_files(self.folder / target.name),
+        )
+        self.run.check_owner()
+        write_record(self.folder / f"{step}.json", record)
+        try:
+            self._prune(step)
+        except OSError as error:
+            log.warning(f"Step {step} is saved, but an old checkpoint was not deleted: {error}")
 
-    def _prune(self, newest: int, newest_folder: str) -> None:
-        """Delete old checkpoints, record first, and what interrupted saves left behind."""
-        steps = self.run.saved_steps()
-        for step in [step for step in steps if step <= newest][: -self.keep]:
-            if not (self.keep_every and step % self.keep_every == 0):
-                (self.folder / f"{step}.json").unlink(missing_ok=True)
-                steps.remove(step)
-        for entry in list(self.folder.iterdir()):
-            if match := re.fullmatch(r"(\d+)(-\d+|\.orbax.*)?|\..*\.partial", entry.name):
-                step = int(match[1] or -1)
-                if step not in steps or (step == newest and entry.name != newest_folder):
-                    # A bucket can list what is gone, and a job that was taken over may prune too.
-                    with contextlib.suppress(FileNotFoundError):
-                        entry.fs.rm(entry.path, recursive=True)
+    def _prune(self, newest: int) -> None:
+        # Damaged checkpoints must not count among those that are kept.
+        for step in set(self._damaged) - {newest}:
+            self._retention.discard(step)
+        self._damaged.clear()
+        self._retention.prune(newest, self.keep, self.keep_every)
 
-    def _failure(self, step: int, error: BaseException) -> QuillaxError:
+    def _abandoned(self, step: int, error: BaseException) -> QuillaxError:
+        """Clear a failed save away. If other hosts may still be writing, the next save will."""
+        if jax.process_count() == 1:
+            with contextlib.suppress(Exception):  # The first failure is the one to report.
+                self.run.check_owner()
+                self._retention.clear_pending()
+        return self._save_failure(step, error)
+
+    def _save_failure(self, step: int, error: BaseException) -> QuillaxError:
         if isinstance(error, QuillaxError):
             return error
-        message = f"Could not save step {step} in {self.folder}: {_cause(error)}"
-        return QuillaxError(f"{message}\n{self.run.newest_good_step(before=step)}")
+        message = f"Could not save step {step} in {self.folder}: {damage.cause(error)}"
+        with contextlib.suppress(QuillaxError):  # The folder may be out of reach altogether.
+            message += f"\n{self.run.newest_good_step(before=step)}"
+        return QuillaxError(message)
 
+    def _verified(self, step: int, like: Tree) -> Tree:
+        return read_verified(self.folder, step, like, self._retention.identity)
 
-def _mismatch(tree: Tree, record: _Record) -> str:
-    sums = zip(_names(tree), checksums(tree).tolist(), strict=True)
-    wrong = (name for name, found in sums if found != record.checksums.get(name))
-    return next((f"{name} does not match its checksum" for name in wrong), "")
-
-
-def _names(tree: Tree) -> list[str]:
-    paths = (path for path, _ in jax.tree.leaves_with_path(tree))
-    return [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
-
-
-def _cause(error: BaseException) -> str:
-    """TensorStore's messages quote long paths, and end in pages of bracketed detail."""
-    while error.__cause__:  # Orbax wraps them in one that says less.
-        error = error.__cause__
-    text = re.sub(r'"/[^"]*/([^"/]+/?)"', r'"\1"', str(error) or type(error).__name__)
-    return re.split(r" \[(?!OS error)|\n", text)[0][:600]
+    def _damage_message(self, step: int, error: DamageError) -> str:
+        message = f"The checkpoint of step {step} in {self.folder} is damaged: {error}."
+        if earlier := [each for each in self.run.saved_steps() if each < step]:
+            return (
+                f"{message}\nRestore it from a backup, or add --rewind {earlier[-1]} to the run's "
+                f"own command. To use step {earlier[-1]} as it is, move {step}.json away."
+            )
+        return f"{message}\nRestore it from a backup."

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import re
 import uuid
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -26,7 +25,8 @@ from quillax.files import (
     writing,
 )
 from quillax.records import read_record, write_record
-from quillax.settings import Count
+from quillax.saved.checkpoint_record import recorded_steps
+from quillax.settings import Count, Positive
 
 _RECORDED_PACKAGES = ("quillax", "jax", "flax", "optax", "orbax-checkpoint")
 
@@ -40,6 +40,20 @@ class Origin(msgspec.Struct, frozen=True):
     step: int
     is_branch: bool
 
+    @property
+    def branch_step(self) -> int | None:
+        return self.step if self.is_branch else None
+
+
+class Ramp(msgspec.Struct, frozen=True):
+    """How a branch's learning rate gets from its parent's to its own schedule."""
+
+    step: int
+    level: float
+    """The parent's rate at that step, as a fraction of the peak."""
+    length: Positive
+    """The steps that any rise takes."""
+
 
 class History(msgspec.Struct, frozen=True):
     """What the settings alone do not say."""
@@ -50,10 +64,16 @@ class History(msgspec.Struct, frozen=True):
     position: Position = Position()
     origin: Origin | None = None
     last_rewind: str | None = None
+    ramp: Ramp | None = None
+    data_digests: dict[str, str] = {}
+    data_rules: int = 1
+    """The version of the rules by which its data is found and read."""
+    identity: str | None = None
+    """Marks the run's checkpoints. Runs that would save the same ones have the same."""
 
 
 class _Record(msgspec.Struct):
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
 
     format_version: int
     settings: dict[str, dict[str, Any]]
@@ -173,9 +193,11 @@ class RunFolder:
 
     def saved_steps(self) -> list[int]:
         """The steps whose save was completed, oldest first."""
-        with reading(self.checkpoints):
-            entries = list(self.checkpoints.iterdir()) if self.checkpoints.exists() else []
-        return sorted(int(each.stem) for each in entries if re.fullmatch(r"\d+\.json", each.name))
+        try:
+            with reading(self.checkpoints):
+                return recorded_steps(self.checkpoints)
+        except InputError as error:  # The user named the run, and that was found.
+            raise QuillaxError(str(error)) from None
 
     def require_step(self, step: int | None) -> int:
         """That step if it is kept; by default, the newest."""
@@ -190,11 +212,9 @@ class RunFolder:
         earlier = [step for step in self.saved_steps() if step < before]
         return f"The newest good step is {earlier[-1]}." if earlier else "No step is saved yet."
 
-    def forget_after(self, step: int) -> None:
-        with writing(self.path):
+    def forget_result(self) -> None:
+        with writing(self._result):
             self._result.unlink(missing_ok=True)
-            for later in (each for each in self.saved_steps()[::-1] if each > step):
-                (self.checkpoints / f"{later}.json").unlink()
 
     def take(self, until: contextlib.ExitStack) -> None:
         """Become the one job that writes here.

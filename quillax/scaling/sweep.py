@@ -17,7 +17,9 @@ from quillax.records import mark_folder
 from quillax.saved.run_folder import RunFolder
 from quillax.scaling import cells
 from quillax.scaling.cells import Cell, Layer
+from quillax.scaling.scoring import with_comparable_losses
 from quillax.train import resume
+from quillax.train.dry_run import Estimate
 from quillax.train.trainer import Trainer
 
 Row = dict[str, Any]
@@ -66,10 +68,11 @@ class Sweep:
 
     def dry_run(self) -> list[Row]:
         """Each run's cost. A cooldown's FLOPs leave out what it shares with its trunk."""
+        claim_folder(as_path(self.folder), SWEEP_MARKER, "the sweep")
         rows = []
         for index, task in enumerate(self.tasks):
             for cell in task:
-                cost = Trainer(cell.config, self._path(cell)).dry_run()
+                cost = self._cost(cell, task[-1])
                 own = 1 - (cell.branch_step or 0) / cost.steps
                 sizes = {"parameters": cost.parameters, "steps": cost.steps, "tokens": cost.tokens}
                 epochs = cost.epochs and max(cost.epochs.values())
@@ -102,8 +105,18 @@ class Sweep:
                     f"Run {len(rows) + 1} of {sum(len(each) for _, each in chosen)}: {cell.name}"
                 )
                 rows.append({"index": number, "name": cell.name} | self._train(cell, task[-1]))
+        if "data.weights" in self.grid:
+            rows = with_comparable_losses(rows, folder)
         every = dict.fromkeys(key for row in rows for key in row)
         return [every | row for row in rows]
+
+    def _cost(self, cell: Cell, trunk: Cell) -> Estimate:
+        # Until its trunk reaches the fork, a cooldown is costed as the run that it equals.
+        if cell.branch_step in RunFolder(self._path(trunk)).saved_steps():
+            return Trainer(
+                cell.config, self._path(cell), self._path(trunk), cell.branch_step
+            ).dry_run()
+        return Trainer(cell.config, self._path(cell)).dry_run()
 
     def _train(self, cell: Cell, trunk: Cell) -> Row:
         folder, source = RunFolder(self._path(cell)), RunFolder(self._path(trunk))

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from quillax.console import log
 from quillax.data.corpus import Corpus
+from quillax.data.stream import Stream
 from quillax.data.tokenizer import Tokenizer
-from quillax.errors import InputError
+from quillax.errors import InputError, is_out_of_memory
 from quillax.evaluate.perplexity import Score, Scorer, window_sizes
 from quillax.generate.engine import Engine
 from quillax.generate.job import Job
@@ -34,8 +35,9 @@ class Validator:
         log.info(f"step {step:,}: val loss {score.loss:.4f}, {score.bits_per_byte:.4f} bits a byte")
         row: Row = {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte}
         if len(scores) > 1:
-            pairs = zip(self.held_out, scores, strict=True)
-            row["val_loss_by_source"] = {source.name: each.loss for source, each in pairs}
+            pairs = list(zip((source.name for source in self.held_out), scores, strict=True))
+            row["val_loss_by_source"] = {name: each.loss for name, each in pairs}
+            row["val_bits_per_byte_by_source"] = {name: each.bits_per_byte for name, each in pairs}
             for name, loss in row["val_loss_by_source"].items():
                 log.info(f"  {name}: {loss:.4f}")
         return row
@@ -57,9 +59,22 @@ class Validator:
                 losses[context] = None
                 continue
             scorer = Scorer(self.model, self.scorer.tokenizer, context)
-            losses[context] = self._scores(scorer, params, check)[0].loss
+            try:
+                losses[context] = self._scores(scorer, params, check)[0].loss
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                log.warning(f"Not validated: context {context:,} does not fit in memory.")
+                losses[context] = None
+                continue
             log.info(f"At context {context:,}: val loss {losses[context]:.4f}")
         return losses or None
+
+    def check_readable(self) -> None:
+        """Read the held-out text through, without the devices."""
+        for source in self.held_out:
+            for _ in source.tokens.blocks() if isinstance(source.tokens, Stream) else ():
+                pass
 
     def _scores(
         self, scorer: Scorer, params: Params, check: Callable[[], None]

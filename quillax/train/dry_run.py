@@ -1,18 +1,28 @@
-"""What a run would cost. Nothing is written, tokenized, allocated or compiled."""
+"""What a run would cost. Nothing is allocated, compiled or written to its folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, AxisType
 
 from quillax import sharding
 from quillax.config import Config, Remat
+from quillax.data.batches import Batches
 from quillax.data.corpus import source_sizes, vocabulary_size
+from quillax.data.packed_corpus import is_packed
+from quillax.data.sources import find
+from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError
 from quillax.interop.export import architecture
 from quillax.model import Kernels, Transformer, flops_per_token, parameter_count
 from quillax.model.kernels.hardware import Device
-from quillax.train.plan import Plan, count_steps
+from quillax.train import resume
+from quillax.train.plan import Plan
+from quillax.train.preflight import Preflight
+
+# Text of so few rows may be too short to train on, and is quick to tokenize.
+_FEW_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,8 @@ class Estimate:
     parameters: int
     flops: float
     steps: int
+    steps_done: int
+    """Those that a resumed run or a branch would not repeat. The other figures include them."""
     tokens: int
     epochs: dict[str, float] | None
     """By source, if data was given."""
@@ -35,31 +47,38 @@ class Estimate:
     """For each format, the architecture that it would be, or why it cannot be exported."""
 
 
-def estimate(config: Config, device_name: str | None = None) -> Estimate:
+class _Outline(NamedTuple):
+    config: Config
+    model: Transformer
+    steps: int
+    epochs: dict[str, float]
+    is_exact: bool
+
+
+def estimate(preflight: Preflight, device_name: str | None = None) -> Estimate:
     """For the settings' mesh, whether or not it is at hand, on this or a named kind of device."""
-    if config.train.embeddings_from and not config.data.tokenizer:
-        config = config.updated({"data": {"tokenizer": config.train.embeddings_from}})
     device = Device.named(device_name) if device_name else Device.at_hand()
-    asked = config.mesh
+    asked = preflight.config.mesh
     split = asked.fsdp * asked.context * asked.tensor
     devices = split * (asked.data or max(1, jax.device_count() // split))
-    shape = sharding.mesh_shape(config, devices)
+    shape = sharding.mesh_shape(preflight.config, devices)
     mesh = AbstractMesh(shape, sharding.MESH_AXES, (AxisType.Auto,) * len(shape))
-    kernels = Kernels.for_training(config, mesh, device)
-    model = Transformer.sized(config.model, vocabulary_size(config.data), kernels)
+    kernels = Kernels.for_training(preflight.config, mesh, device)
+    outline = _judged(preflight, kernels) or _exact(preflight, kernels)
+    config, model = outline.config, outline.model
+    sharding.mesh_shape(config, devices)  # The rows' length is only now known.
     plan = Plan.choose(config, model, device)
 
-    sizes = source_sizes(config.data) if config.data.paths else []
-    steps = count_steps(config, model, [size.tokens for size in sizes])
-    tokens = steps * config.train.batch_size * config.row_length
-    shares = zip(sizes, config.data.shares, strict=False)
+    tokens = outline.steps * config.train.batch_size * config.row_length
+    frozen = config.optimizer.freeze_embeddings
     return Estimate(
         parameters=parameter_count(model),
-        flops=float(tokens * flops_per_token(model, config.row_length)),
-        steps=steps,
+        flops=float(tokens * flops_per_token(model, config.row_length, freeze_embeddings=frozen)),
+        steps=outline.steps,
+        steps_done=preflight.first_step,
         tokens=tokens,
-        epochs={size.name: tokens * share / max(1, size.tokens) for size, share in shares} or None,
-        epochs_are_exact=all(size.is_exact for size in sizes) if sizes else None,
+        epochs=outline.epochs or None,
+        epochs_are_exact=outline.is_exact if outline.epochs else None,
         device=device.name,
         mesh=dict(mesh.shape),
         micro_batch_size=plan.micro_batch_size,
@@ -68,6 +87,42 @@ def estimate(config: Config, device_name: str | None = None) -> Estimate:
         fits=plan.bytes_per_device <= device.memory,
         export={format: _exported_as(format, config) for format in ("hf", "gguf")},
     )
+
+
+def _exact(preflight: Preflight, kernels: Kernels) -> _Outline:
+    """From the data, opened as the run would open it."""
+    corpus = preflight.open_corpus()
+    run, model = preflight.run_on(corpus, kernels)
+    epochs = Batches(corpus, run.config, run.history.position).epochs(run.steps)
+    names = (source.name for source in corpus.sources)
+    return _Outline(run.config, model, run.steps, dict(zip(names, epochs, strict=True)), True)
+
+
+def _judged(preflight: Preflight, kernels: Kernels) -> _Outline | None:
+    """For a new run with no data yet, or with text that could take hours to tokenize."""
+    config, data, start = preflight.config, preflight.config.data, preflight.starting_model
+    if preflight.earlier or (data.paths and not _is_new_text(preflight)):
+        return None
+    if start:
+        if not preflight.tokenizer:
+            resume.check_same_tokenizer(load_tokenizer(str(data.tokenizer)), start.tokenizer)
+        data = replace(data, tokenizer=start.location)
+    sizes = source_sizes(data) if data.paths else []
+    if any(size.tokens < _FEW_ROWS * config.row_length for size in sizes):
+        return None
+    model = Transformer.sized(config.model, vocabulary_size(data), kernels)
+    steps = preflight.count_steps(config, model, [size.tokens for size in sizes])
+    tokens = steps * config.train.batch_size * config.row_length
+    shares = zip(sizes, data.shares, strict=False)
+    epochs = {size.name: tokens * share / size.tokens for size, share in shares}
+    return _Outline(config, model, steps, epochs, all(size.is_exact for size in sizes))
+
+
+def _is_new_text(preflight: Preflight) -> bool:
+    data, start = preflight.config.data, preflight.starting_model
+    if is_packed(data, preflight.config.model) or (start and start.config.data.paths == data.paths):
+        return False
+    return bool(find([*data.paths, *data.locations("validation")], quietly=True).documents)
 
 
 def _exported_as(format: str, config: Config) -> str:

@@ -3,29 +3,33 @@
 import contextlib
 import functools
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from quillax import cluster
+from quillax.batch import Batch
 from quillax.config import Config, OptimizerConfig
 from quillax.console import log, progress
 from quillax.data.batches import Batches
-from quillax.errors import DivergedError, Stopped
-from quillax.model import Transformer, flops_per_token, parameter_count
+from quillax.errors import DivergedError, QuillaxError, Stopped
+from quillax.model import Transformer, parameter_count
 from quillax.model.kernels import PROGRAMS_KEPT
 from quillax.model.kernels.runtime import release_free_memory
-from quillax.saved.checkpoints import Checkpoints, checksums, orbax
+from quillax.saved import checksums
+from quillax.saved.checkpoints import Checkpoints
+from quillax.saved.restoring import orbax
 from quillax.saved.run_folder import Run, RunFolder, TrainResult
-from quillax.train import assess
+from quillax.train import assess, soundness
 from quillax.train.feeder import Feeder
 from quillax.train.metrics import MetricsLog, Row
 from quillax.train.monitor import Dispatched, Monitor
 from quillax.train.plan import Plan
 from quillax.train.signals import StopRequest, in_background
-from quillax.train.start import first_state
 from quillax.train.step import (
     StepInputs,
     TrainState,
@@ -35,6 +39,12 @@ from quillax.train.step import (
 
 PROFILED_STEPS = range(3, 6)  # Counted from this process's first.
 MOST_BYTES_TO_REHEARSE = 2**27
+
+
+class Fetched(NamedTuple):
+    batch: Batch
+    idle_seconds: float
+    """How long the devices stood idle while it was read."""
 
 
 def step_program(config: Config, plan: Plan) -> Any:
@@ -52,18 +62,26 @@ def _jitted_step(model: Transformer, config: OptimizerConfig, smoothing: float) 
 
 
 class Loop:
-    def __init__(self, run: Run, folder: RunFolder, plan: Plan, batches: Batches) -> None:
+    """Hosts must run the same programs in the same order, so they branch only on what they share:
+    the settings, the step's metrics, and their votes.
+    """
+
+    def __init__(
+        self, run: Run, folder: RunFolder, checkpoints: Checkpoints, plan: Plan, batches: Batches
+    ) -> None:
         self.run, self.config, self.folder, self.plan = run, run.config, folder, plan
         self.feeder, self.validate = Feeder(batches, plan), assess.Validator(plan, batches.corpus)
-        self.checkpoints = Checkpoints(folder, run.config.train.keep, run.config.train.keep_every)
-        self.stop = StopRequest()
+        self.checkpoints, self.stop = checkpoints, StopRequest()
         self.samples = run.config.model.is_causal and not batches.is_packed
+        self.fault: Exception | None = None
+        """What has failed on this host. It is raised once the steps so far are saved."""
 
-    def train(self, last_step: int) -> TrainResult:
+    def train(self, begin: Callable[[], tuple[int, TrainState]], last_step: int) -> TrainResult:
+        """`begin` gives the step that is done and its state, while the program compiles."""
         with self.stop, contextlib.ExitStack() as cleanup:
             compiling = in_background(self._compile)
-            step, self.state = self._restore_or_start()
-            program = self.stop.wait_for(compiling)
+            self.first_step, self.state = begin()
+            step, program = self.first_step, self.stop.wait_for(compiling)
             release_free_memory()
             metrics = cleanup.enter_context(MetricsLog(self.run, self.folder, step))
             self.monitor = Monitor(self.run, self.plan, metrics)
@@ -74,17 +92,18 @@ class Loop:
                 self.rehearsal = self._rehearse()
                 cleanup.callback(wait, self.rehearsal)
                 try:
-                    step, row = last_step, self._steps(program, step, last_step)
+                    step, row = last_step, self._steps(program, last_step)
                 except DivergedError as error:
                     raise self._with_remedy(error) from None
             else:
                 row = self.validate(self.state.params, step, self.stop.check)
             return self._result(step, row)
 
-    def _steps(self, program: Any, done: int, last_step: int) -> Row:
-        settings, monitor = self.config.train, self.monitor
+    def _steps(self, program: Any, last_step: int) -> Row:
+        settings, monitor, done = self.config.train, self.monitor, self.first_step
         unread: Dispatched | None = None
-        save_due, self.saved_at = False, time.monotonic()
+        batch = cluster.together(lambda: self._fetch(done + 1, None))
+        self.save_due, self.saved_at = False, time.monotonic()
         with progress("training", last_step) as report, contextlib.ExitStack() as profile:
             monitor.restart_clock()
             for step in range(done + 1, last_step + 1):
@@ -92,39 +111,68 @@ class Loop:
                     profile.enter_context(jax.profiler.trace(settings.profile))
                 elif step - done == PROFILED_STEPS.stop:
                     profile.close()
+                is_last, current = step == last_step, batch
                 overdue: int = time.monotonic() - self.saved_at > 60 * settings.save_minutes
-                agreed = cluster.start_vote(self.stop.signal_number, overdue)
-                previous, unread = unread, self._dispatch(program, step, unread)
+                if not is_last:  # A step ahead, so that hosts can agree to stop if one fails.
+                    with self._noting_faults():
+                        batch = self._fetch(step + 1, unread)
+                agreed = cluster.start_vote(self.stop.signal_number, overdue, self._fault_status)
+                previous, unread = unread, self._dispatch(program, step, current)
                 if previous:  # One step late, so that the devices always have work queued.
-                    monitor.write(monitor.read(previous, report))
+                    self._write(monitor.read(previous, report))
                 self.checkpoints.wait(block=False)
 
-                stopping, overdue = agreed()
-                is_last = step == last_step
-                save_due |= is_last or bool(stopping or overdue) or settings.saves_at(step)
+                signal_number, overdue, failed = agreed()
+                stopping = bool(signal_number or failed)
+                self.save_due |= is_last or stopping or bool(overdue) or settings.saves_at(step)
                 validating = not stopping and (is_last or step % settings.eval_every == 0)
-                if save_due or validating or unread.is_done:
-                    row, unread = monitor.read(unread, report, is_last=is_last), None
-                    stopping = stopping or (self._validate_into(row) if validating else 0)
-                    monitor.write(row, always=validating or is_last)
-                    if (save_due or stopping) and not monitor.bad_steps:
+                # When a step finishes differs between hosts, so only a lone one may act on it.
+                is_ready = jax.process_count() == 1 and unread.is_done
+                if self.save_due or validating or is_ready:
+                    row, unread = monitor.read(unread, report), None
+                    is_sound = self._is_sound(step, must_know=is_last or stopping)
+                    if is_last and not is_sound:
+                        raise monitor.diverged(row)
+                    if validating:
+                        signal_number = self._validate_into(row)
+                    self._write(row, always=validating or is_last)
+                    if validating:
+                        failed = cluster.vote(self._fault_status)[0]
+                    if is_sound and (self.save_due or signal_number or failed):
                         self._save(step)
-                        save_due = False
-                if stopping:
-                    self.checkpoints.wait()
-                    log.info(f"Stopped at step {step}. {self.folder.newest_good_step()}")
-                    raise Stopped(stopping)
+                if signal_number or failed:
+                    raise self._stopped(step, signal_number, failed)
         return row
 
-    def _dispatch(self, program: Any, step: int, previous: Dispatched | None) -> Dispatched:
+    def _fetch(self, step: int, running: Dispatched | None) -> Fetched:
         started = time.perf_counter()
-        batch = self.feeder.at(step)
-        idle = previous is None or previous.is_done
-        data_wait = idle * (time.perf_counter() - started)
-        self.state, metrics = program(
-            self.state, batch, StepInputs.at(self.config, step, self.run.steps)
-        )
-        return Dispatched(step, metrics, data_wait)
+        try:
+            batch = self.feeder.at(step)
+        except QuillaxError:
+            raise
+        except Exception as error:
+            raise QuillaxError(f"Could not read the data for step {step}: {error}") from error
+        seconds = time.perf_counter() - started
+        return Fetched(batch, seconds if running is None or running.is_done else 0.0)
+
+    def _dispatch(self, program: Any, step: int, fetched: Fetched) -> Dispatched:
+        inputs = StepInputs.at(self.config, step, self.run.steps)
+        if self.run.history.ramp:
+            inputs = inputs._replace(learning_rate=np.float32(self.monitor.learning_rate(step)))
+        self.state, metrics = program(self.state, fetched.batch, inputs)
+        return Dispatched(step, metrics, fetched.idle_seconds)
+
+    def _is_sound(self, step: int, *, must_know: bool) -> bool:
+        """Whether the weights may be saved. After a bad step, a save waits if it can."""
+        bad_steps, keep_every = self.monitor.bad_steps, self.config.train.keep_every
+        if not bad_steps:
+            return True
+        if not (must_know or (keep_every and step % keep_every == 0)):
+            return False
+        # The fault may lie in the batch. So try the last one that was good, or else the next.
+        other = step - bad_steps if step - bad_steps > self.first_step else step + 1
+        batch = cluster.together(lambda: self._fetch(other, None)).batch
+        return soundness.are_sound(self.plan.model, self.config, self.state.params, batch)
 
     def _validate_into(self, row: Row) -> int:
         """Returns the signal that cut the validation short, if one did."""
@@ -132,23 +180,47 @@ class Loop:
         batches = self.feeder.batches
         names = (source.name for source in batches.corpus.sources)
         row["epochs_by_source"] = dict(zip(names, batches.epochs(row["step"]), strict=True))
+        if jax.process_count() > 1:
+            # Once they are scoring, hosts cannot stop for one that fails. So they read first.
+            with self._noting_faults():
+                self.validate.check_readable()
+            if cluster.vote(self._fault_status)[0]:
+                return 0
         try:
-            row |= self.validate(self.state.params, row["step"], self.stop.check)
+            with self._noting_faults() if jax.process_count() == 1 else contextlib.nullcontext():
+                row |= self.validate(self.state.params, row["step"], self.stop.check)
         except Stopped as stop:
             return stop.signal_number
-        except Exception:
-            # A fault in validation must not cost the steps before it. Hosts can only save together.
-            if jax.process_count() == 1 and not self.monitor.bad_steps:
-                self.monitor.write(row)
-                self._save(row["step"])
-            raise
         self.monitor.restart_clock()
         return 0
+
+    def _write(self, row: Row, *, always: bool = False) -> None:
+        with self._noting_faults():
+            self.monitor.write(row, always=always)
 
     def _save(self, step: int) -> None:
         cluster.on_first(self.monitor.metrics.publish)
         self.checkpoints.save(step, self.state._asdict())
-        self.saved_at = time.monotonic()
+        self.save_due, self.saved_at = False, time.monotonic()
+
+    @contextlib.contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        """A failure to read data, validate or log must not cost the steps before it."""
+        try:
+            yield
+        except Exception as error:
+            self.fault = self.fault or error
+
+    @property
+    def _fault_status(self) -> int:
+        return cluster.exit_status(self.fault) if self.fault else 0
+
+    def _stopped(self, step: int, signal_number: int, failed: int) -> BaseException:
+        self.checkpoints.wait()
+        log.info(f"Stopped at step {step}. {self.folder.newest_good_step()}")
+        if failed:
+            return self.fault or cluster.failure_elsewhere(failed)
+        return Stopped(signal_number)
 
     def _compile(self) -> Any:
         inputs = StepInputs.at(self.config, 1, self.run.steps)
@@ -168,44 +240,47 @@ class Loop:
 
         def rehearse() -> None:
             self.validate.rehearse(state.params)
-            checksums(state._asdict())
+            checksums.hashes(state._asdict())
             if self.samples:
                 assess.sample(self.plan.model, self.run.tokenizer, state.params, tokens=1)
 
         return [in_background(rehearse)]
 
-    def _restore_or_start(self) -> tuple[int, TrainState]:
-        if restored := self.checkpoints.restore(self.plan.state._asdict()):
-            log.info(f"Resuming from step {restored[0]}.")
-            return restored[0], TrainState(**restored[1])
-        return first_state(self.run, self.plan)
-
     def _result(self, step: int, row: Row) -> TrainResult:
-        model, finished = self.plan.model, step == self.run.steps
-        params, contexts = self.state.params, self.config.train.eval_contexts * finished
+        tokens = step * self.monitor.step_tokens
         result = TrainResult(
             step=step,
-            tokens=step * self.monitor.step_tokens,
-            parameters=parameter_count(model),
-            flops=float(
-                step * self.monitor.step_tokens * flops_per_token(model, self.plan.row_length)
-            ),
+            tokens=tokens,
+            parameters=parameter_count(self.plan.model),
+            flops=float(tokens * self.monitor.token_flops),
             val_loss=row.get("val_loss"),
             val_bits_per_byte=row.get("val_bits_per_byte"),
             tokens_per_second=self.monitor.tokens_per_second,
-            sample=assess.sample(model, self.run.tokenizer, params)
-            if finished and self.samples
-            else None,
-            val_loss_by_context=self.validate.at_contexts(params, contexts, self.stop.check),
+            sample=None,
         )
+        if step < self.run.steps:
+            return result
+        contexts = self.config.train.eval_contexts
+        losses = self.validate.at_contexts(self.state.params, contexts, self.stop.check)
+        result = replace(result, val_loss_by_context=losses)
         self.checkpoints.wait()
-        if finished:
-            cluster.on_first(lambda: self.folder.finish(result))
+        cluster.on_first(functools.partial(self.folder.finish, result))
+        return self._with_sample(result) if self.samples else result
+
+    def _with_sample(self, result: TrainResult) -> TrainResult:
+        """The run is finished by now, whatever becomes of its sample."""
+        try:
+            sample = assess.sample(self.plan.model, self.run.tokenizer, self.state.params)
+            result = replace(result, sample=sample)
+            if cluster.is_first():
+                self.folder.finish(result)
+        except Exception as error:
+            log.warning(f"The run has finished, but its sample failed: {error!r:.300}")
         return result
 
     def _with_remedy(self, error: DivergedError) -> DivergedError:
         self.checkpoints.wait()
-        self.monitor.metrics.publish()
+        cluster.on_first(self.monitor.metrics.publish)
         cluster.on_first(lambda: self.folder.note_divergence(str(error)))
         return DivergedError(
             f"{error} {self.folder.newest_good_step()}\nLower --optimizer.learning-rate in a new "

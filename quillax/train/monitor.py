@@ -11,6 +11,7 @@ from quillax.saved.run_folder import Run
 from quillax.train.metrics import MetricsLog, Row
 from quillax.train.plan import Plan
 from quillax.train.schedule import learning_rate
+from quillax.train.soundness import is_bad
 from quillax.train.step import StepMetrics
 
 BAD_STEPS_TO_DIVERGE = 10
@@ -33,12 +34,13 @@ class Monitor:
     def __init__(self, run: Run, plan: Plan, metrics: MetricsLog) -> None:
         self.run, self.metrics, mesh = run, metrics, plan.model.kernels.mesh
         self.step_tokens = run.config.train.batch_size * run.config.row_length
-        self.worst_sane_loss = 2 * math.log(plan.model.vocab_size)  # Twice an untrained model's.
+        self.vocab_size = plan.model.vocab_size
+        self.token_flops = flops_per_token(
+            plan.model, plan.row_length, freeze_embeddings=run.config.optimizer.freeze_embeddings
+        )
         self.bad_steps = 0
         peak = plan.device.peak_flops
-        self._peak_speed = (
-            peak and mesh and peak * mesh.size / flops_per_token(plan.model, plan.row_length)
-        )
+        self._peak_speed = peak and mesh and peak * mesh.size / self.token_flops
         self._clock = time.perf_counter()
         self._steps, self._seconds, self._data_wait = 0, 0.0, 0.0
         self._at_last_row = 0, 0.0
@@ -50,10 +52,13 @@ class Monitor:
             return self.metrics.last.get("tokens_per_second")
         return self._steps * self.step_tokens / self._seconds
 
+    def learning_rate(self, step: int) -> float:
+        return learning_rate(self.run.config.optimizer, step, self.run.steps, self.run.history.ramp)
+
     def restart_clock(self) -> None:
         self._clock = time.perf_counter()
 
-    def read(self, dispatched: Dispatched, report: Report, *, is_last: bool = False) -> Row:
+    def read(self, dispatched: Dispatched, report: Report) -> Row:
         """Wait for a step to finish, and describe it."""
         step, metrics, data_wait = dispatched
         loss, norm = float(metrics.loss), float(metrics.gradient_norm)
@@ -64,30 +69,32 @@ class Monitor:
         speed = (self._steps - steps) * self.step_tokens / (self._seconds - seconds)
         report(step, f"step {step:,}/{self.run.steps:,}  loss {loss:.3f}  {speed:,.0f} tokens/s")
 
-        skipped = not math.isfinite(loss + norm)
-        if skipped:
+        if not math.isfinite(loss + norm):
             log.warning(f"Step {step} was skipped: loss {loss:.3g}, gradient norm {norm:.3g}.")
-        # When activations overflow, the norms give zeros: an untrained loss, but no gradient.
-        is_bad = skipped or loss > self.worst_sane_loss or (norm == 0 and loss > 1)
-        self.bad_steps = self.bad_steps + 1 if is_bad else 0
+        self.bad_steps = self.bad_steps + 1 if is_bad(loss, norm, self.vocab_size) else 0
         row = {
             "step": step,
             "loss": loss,
             "gradient_norm": norm,
-            "learning_rate": learning_rate(self.run.config.optimizer, step, self.run.steps),
+            "learning_rate": self.learning_rate(step),
             "tokens": step * self.step_tokens,
             "tokens_per_second": round(speed, 1),
             "mfu": speed / self._peak_speed if self._peak_speed else None,
             "data_wait_seconds": round(self._data_wait, 6),
             "skipped_steps": int(metrics.skipped),
         }
-        if self.bad_steps >= (1 if is_last else BAD_STEPS_TO_DIVERGE):
-            self.write(row, always=True)
-            raise DivergedError(
-                f"Training diverged at step {step}: the loss is {loss:.3g}, and has been bad since "
-                f"step {step - self.bad_steps + 1}."
-            )
+        if self.bad_steps >= BAD_STEPS_TO_DIVERGE:
+            raise self.diverged(row)
         return row
+
+    def diverged(self, row: Row) -> DivergedError:
+        """Write the last row, and describe the failure."""
+        self.write(row, always=True)
+        step = row["step"]
+        return DivergedError(
+            f"Training diverged at step {step}: the loss is {row['loss']:.3g}, and has been bad "
+            f"since step {step - self.bad_steps + 1}."
+        )
 
     def write(self, row: Row, *, always: bool = False) -> None:
         if always or row["step"] % self.run.config.train.log_every == 0:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import structs
+
 from quillax import hub
 from quillax.config import Config, DataConfig
 from quillax.data.conversations import holds_chats
@@ -14,9 +16,10 @@ from quillax.files import PathLike
 from quillax.interop.stored import ImportedModel, StoredModel, TrainedModel, open_model
 from quillax.plugins import Allowed, check_allowed
 from quillax.presets import read_preset
-from quillax.saved.run_folder import Origin, RunFolder
+from quillax.saved.run_folder import Origin, Ramp, Run, RunFolder
 from quillax.train import resume
-from quillax.train.recorded_data import recorded_corpus, taken_from_record
+from quillax.train.recorded_data import check_named, recorded_corpus, taken_from_record
+from quillax.train.schedule import branch_ramp
 
 FINETUNING_ROW = 1024
 # AdamW's rates for fine-tuning. A wider model takes a smaller one, unless only adapters move.
@@ -45,7 +48,10 @@ def inherited(
     # Only the user's own settings say where anything is written or sent.
     unsent = {"train": dict.fromkeys(("tensorboard", "profile", "wandb"))}
     config = run.config.updated(unsent, *layers)
-    if taken_from_record(config.data, typed) and not earlier:  # Resuming checks it anyway.
+    taken = taken_from_record(config.data, typed)
+    if earlier:
+        check_named(taken, run_dir, parent)
+    elif taken:
         recorded_corpus(run)
     return config
 
@@ -96,14 +102,21 @@ class Parent:
         _ = stored.tensors  # Damaged weights are refused before the run is written.
         return cls(stored, Origin(stored.location, 0, is_branch=False))
 
+    @property
+    def trunk(self) -> Run | None:
+        """The parent's run, if the new one is a branch of it."""
+        if self.origin.is_branch and isinstance(self.stored, TrainedModel):
+            return self.stored.run
+        return None
+
     def checked(self, config: Config) -> Config:
         """`config`, if the parent's checkpoint fits it."""
         old, fixed = self.stored.config, {"model": set(config.to_dict()["model"]) - {"dropout"}}
-        if self.origin.is_branch and isinstance(self.stored, TrainedModel):
-            old = self.stored.run.config
+        if trunk := self.trunk:
+            old = trunk.config
             fixed["optimizer"] = {"name", "freeze_embeddings"}
             fixed["train"] = {"batch_size", "sequence_length"}
-            resume.check_same_past(config, self.stored.run, self.origin.step)
+            resume.check_same_past(config, trunk, self.origin.step)
         else:
             fixed["model"] -= _MAY_CHANGE | _ROPE
             if config.model.positions == "learned" and config.model.context > old.model.context:
@@ -115,15 +128,28 @@ class Parent:
 
     def position(self, config: Config, corpus: Corpus) -> Position:
         """Each source goes on where the parent left it, whatever the new weights."""
-        if not (self.origin.is_branch and isinstance(self.stored, TrainedModel)):
+        if not isinstance(self.stored, TrainedModel):
             return Position()
         old, history = self.stored.run.config, self.stored.run.history
-        if (old.data.shares, history.source_fingerprints) == (
-            config.data.shares,
-            corpus.fingerprints,
-        ):
+        if not history.source_fingerprints:
+            return Position()
+        is_same_order = (old.row_length, old.train.seed) == (config.row_length, config.train.seed)
+        is_same_mixture = (
+            old.data.shares == config.data.shares
+            and history.source_fingerprints == corpus.fingerprints
+        )
+        if self.origin.is_branch and is_same_order and is_same_mixture:
             return history.position
-        return history.position.after(self.origin.step, old, history.source_fingerprints)
+        position = history.position.after(self.origin.step, old, history.source_fingerprints)
+        if not is_same_order:
+            position = position.reordered(old)
+        return position if self.origin.is_branch else structs.replace(position, batches=0)
+
+    def ramp(self, config: Config, steps: int) -> Ramp | None:
+        if not (trunk := self.trunk):
+            return None
+        before = trunk.config.optimizer, trunk.steps, trunk.history.ramp
+        return branch_ramp(self.origin.step, config.optimizer, steps, *before)
 
 
 def embedding_donor(config: Config) -> StoredModel:

@@ -29,6 +29,16 @@ def continued(config: Config, run: Run) -> Config:
     return config
 
 
+def fixed_settings(config: Config) -> dict[str, object]:
+    """Those that decide the weights, given the data."""
+    values = config.to_dict()
+    return {
+        f"{section}.{key}": _comparable(config, key, values[section][key])
+        for section, keys in _FIXED.items()
+        for key in keys
+    }
+
+
 def compared(new: Config, old: Config, fixed: Mapping[str, Collection[str]]) -> tuple[Config, str]:
     """`new` with its open `fixed` settings filled from `old`, and how the rest of them differ."""
     asked, saved, changes = new.to_dict(), old.to_dict(), []
@@ -42,17 +52,18 @@ def compared(new: Config, old: Config, fixed: Mapping[str, Collection[str]]) -> 
 
 
 def check_same_data(corpus: Corpus, run: Run) -> None:
-    check_same_tokenizer(corpus, run.tokenizer)
+    check_same_tokenizer(corpus.tokenizer, run.tokenizer)
     if corpus.fingerprint != (before := run.history.data_fingerprint):
         raise InputError(
             f"This run was trained on other data: its fingerprint was {before}, "
             f"now {corpus.fingerprint}.\nUse the same data to resume, or name a new folder."
         )
+    corpus.check_digests(run.history.data_digests)
 
 
-def check_same_tokenizer(corpus: Corpus, tokenizer: Tokenizer) -> None:
-    if corpus.tokenizer.fingerprint != tokenizer.fingerprint:
-        raise InputError(f"The model's tokenizer is {tokenizer}, not {corpus.tokenizer}.")
+def check_same_tokenizer(given: Tokenizer, own: Tokenizer) -> None:
+    if given.fingerprint != own.fingerprint:
+        raise InputError(f"The model's tokenizer is {own}, not {given}.")
 
 
 def check_same_past(config: Config, run: Run, step: int) -> None:

@@ -3,16 +3,60 @@
 import math
 
 from quillax.config import OptimizerConfig
+from quillax.saved.run_folder import Ramp
+
+# A rate that must rise after a branch takes this long, even if the warmup is shorter.
+SHORTEST_RISE = 100
 
 
-def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
+def learning_rate(
+    config: OptimizerConfig, step: int, steps: int, ramp: Ramp | None = None
+) -> float:
     """The rate of `step`, counted from 1, in a run of `steps`."""
+    if ramp:
+        return config.peak_rate * _level_after_branch(config, step, steps, ramp)
     warmup = config.warmup * steps
     if step < warmup:
         return config.peak_rate * step / warmup
-    # The fall would end one step after the last, which therefore still learns.
+    return config.peak_rate * _decayed(config, 1.0, _decay_left(config, step, steps))
+
+
+def branch_ramp(
+    step: int,
+    config: OptimizerConfig,
+    steps: int,
+    parent: OptimizerConfig,
+    parent_steps: int,
+    parent_ramp: Ramp | None,
+) -> Ramp | None:
+    """What keeps the rate continuous at `step`. A new peak rate scales it in proportion."""
+    level = learning_rate(parent, step, parent_steps, parent_ramp) / parent.peak_rate
+    if math.isclose(level, learning_rate(config, step, steps, parent_ramp) / config.peak_rate):
+        return parent_ramp
+    length = max(
+        config.warmup * steps,
+        parent.warmup * parent_steps - step,  # A warmup under way is not cut short.
+        min(SHORTEST_RISE, (steps - step) / 2),
+    )
+    return Ramp(step, level, length)
+
+
+def _level_after_branch(config: OptimizerConfig, step: int, steps: int, ramp: Ramp) -> float:
+    """From the parent's level, rise if the schedule is higher, and decay over what remains."""
+    left_at_branch = _decay_left(config, ramp.step, steps)
+    shortfall = max(0.0, _decayed(config, 1.0, left_at_branch) - ramp.level)
+    level = ramp.level + shortfall * min(1.0, (step - ramp.step) / ramp.length)
+    return _decayed(config, level, _decay_left(config, step, steps) / left_at_branch)
+
+
+def _decay_left(config: OptimizerConfig, step: int, steps: int) -> float:
+    """From 1 down to 0. The fall would end one step after the last, which therefore learns."""
     span = (config.decay if config.schedule == "wsd" else 1 - config.warmup) * steps
-    left = min(1.0, (steps + 1 - step) / span) if span else 1.0
+    return min(1.0, (steps + 1 - step) / span) if span else 1.0
+
+
+def _decayed(config: OptimizerConfig, level: float, left: float) -> float:
     if config.schedule == "cosine":
         left = (1 - math.cos(math.pi * left)) / 2
-    return config.peak_rate * (config.final_rate + (1 - config.final_rate) * left)
+    floor = min(config.final_rate, level)
+    return floor + (level - floor) * left

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, Self, TypeVar
 
 from quillax import cluster
-from quillax.errors import Stopped
+from quillax.errors import DivergedError, Stopped
 
 Value = TypeVar("Value")
 
@@ -27,9 +27,12 @@ class StopRequest:
             self._previous = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        # A signal that came after the last step must still stop the caller, such as a sweep.
+        if self.signal_number and (error is None or isinstance(error, DivergedError)):
+            raise Stopped(self.signal_number) from error
 
     def check(self) -> None:
         """Raise on every host if any has had a signal."""

@@ -27,13 +27,12 @@ def first_state(run: Run, plan: Plan) -> tuple[int, TrainState]:
     assert isinstance(mesh, Mesh)
     given: Params = {}
     if origin:
-        log.info(f"Starting from {f'step {origin.step} of ' * bool(origin.step)}{origin.run}.")
+        place = f"step {origin.step} of {origin.run}" if origin.step else origin.run
+        log.info(f"Starting from {place}.")
         if origin.is_branch:
-            parent = RunFolder(origin.run)
-            step = parent.require_step(origin.step)
-            restored = Checkpoints(parent).restore(plan.state._asdict(), step)
-            assert restored is not None
-            return step, TrainState(**restored[1])
+            parent = Checkpoints(RunFolder(origin.run))
+            step, state = parent.restore(plan.state._asdict(), origin.step)
+            return step, TrainState(**state)
         given = open_model(origin.run, origin.step, [config.model.block]).params(mesh)
     elif config.train.embeddings_from:
         given = {"embedding": _donated_table(run, model, mesh)}
@@ -47,7 +46,7 @@ def first_state(run: Run, plan: Plan) -> tuple[int, TrainState]:
 def _program(model: Transformer, config: OptimizerConfig, *, donate: bool) -> Any:
     start = functools.partial(_started, model, config)
     placed = state_shardings(model, config)
-    return model.kernels.jit(start, out_shardings=placed, donate_argnums=(0,) * donate)
+    return model.kernels.jit(start, out_shardings=placed, donate_argnums=(0,) if donate else ())
 
 
 def _started(

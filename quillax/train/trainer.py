@@ -5,30 +5,29 @@ import functools
 from dataclasses import dataclass, replace
 
 import jax
-import msgspec
 
 from quillax import cluster, sharding
 from quillax.config import ClusterConfig, Config
 from quillax.console import log
 from quillax.data.batches import Batches
-from quillax.data.corpus import Corpus
-from quillax.data.packed_corpus import open_data
-from quillax.data.position import Position
 from quillax.errors import InputError, QuillaxError, is_out_of_memory
 from quillax.files import PathLike
-from quillax.interop.stored import StoredModel
-from quillax.model import Kernels, Transformer, parameter_count
+from quillax.model import Kernels, parameter_count
 from quillax.model.kernels import set_up
 from quillax.model.kernels.hardware import Device
 from quillax.model.kernels.runtime import refuse_idle_gpu
-from quillax.saved.run_folder import History, Run, RunFolder, TrainResult
-from quillax.train import resume
+from quillax.saved.checkpoints import Checkpoints
+from quillax.saved.run_folder import Run, TrainResult
 from quillax.train.dry_run import Estimate, estimate
 from quillax.train.feeder import rows_on
 from quillax.train.loop import Loop
-from quillax.train.metrics import check_trackers
-from quillax.train.origin import Parent, embedding_donor
-from quillax.train.plan import Plan, count_steps
+from quillax.train.plan import Plan
+from quillax.train.preflight import Preflight
+from quillax.train.recorded_data import remember_named
+from quillax.train.start import first_state
+from quillax.train.step import TrainState
+
+MEBIBYTE = 2**20
 
 
 @dataclass
@@ -45,9 +44,11 @@ class Trainer:
     from_step: int | None = None
     cluster: ClusterConfig = ClusterConfig()  # noqa: RUF009
 
-    def dry_run(self, device: str | None = None) -> Estimate:
-        """What the run would cost on its mesh, which need not be at hand."""
-        return estimate(self.config, device)
+    def dry_run(
+        self, device: str | None = None, *, stop_after: int | None = None, rewind: int | None = None
+    ) -> Estimate:
+        """What `fit` would cost on its mesh, which need not be at hand, or how it would refuse."""
+        return estimate(self._preflight(stop_after, rewind), device)
 
     def fit(self, stop_after: int | None = None, *, rewind: int | None = None) -> TrainResult:
         """Train to the end, or to step `stop_after` with the schedule unchanged.
@@ -55,127 +56,97 @@ class Trainer:
         `rewind` first goes back to that kept step, and deletes the later ones. Asked for again,
         as a restarted job would, it does nothing.
         """
-        if stop_after is not None and stop_after < 1:
-            raise InputError(f"stop-after is {stop_after}, but steps are counted from 1.")
-        check_trackers(self.config.train)
         set_up()
         cluster.join(self.cluster)
         refuse_idle_gpu()
-        folder = RunFolder(self.run_dir)
-        earlier = folder.existing_run()
-        run, plan, batches = self._checked(earlier)
-        if earlier and rewind is None and (result := folder.result()):
-            resume.check_same_past(run.config, earlier, run.steps)
+        preflight = cluster.together(lambda: self._preflight(stop_after, rewind))
+        run, plan, batches = _planned(preflight)
+        folder = preflight.folder
+        if self.from_model is not None:
+            remember_named(self.run_dir, run.config.data)
+        if preflight.result and preflight.rewind is None:
             log.info(f"{folder.path} has already finished.")
-            return result
-        if rewind is not None and not earlier:
-            folder.require_step(rewind)
+            return preflight.result
+        if rewind is not None and preflight.rewind is None:
+            log.info(f"This run was already rewound {run.history.last_rewind}, so it carries on.")
 
         with contextlib.ExitStack() as held:
-            cluster.vote(0)  # Every host has seen the folder as it was.
-            cluster.on_first(functools.partial(_take_over, folder, held, run, earlier, rewind))
-            if result := folder.result():
-                return result
+            cluster.on_first(functools.partial(_take_over, preflight, held))
             _announce(run, plan, batches)
+            checkpoints = Checkpoints(folder, run.config.train.keep, run.config.train.keep_every)
+            begin = functools.partial(_begin, preflight, run, plan, checkpoints)
             try:
-                return Loop(run, folder, plan, batches).train(
-                    min(run.steps, stop_after or run.steps)
-                )
+                loop = Loop(run, folder, checkpoints, plan, batches)
+                return loop.train(begin, min(run.steps, stop_after or run.steps))
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 raise QuillaxError(_memory_advice(run.config, plan)) from error
 
-    def _checked(self, earlier: Run | None) -> tuple[Run, Plan, Batches]:
-        """Everything that can refuse the run, before anything is compiled or written."""
-        parent = self._parent(earlier)
-        config = resume.continued(self.config, earlier) if earlier else self.config
-        config = parent.checked(config) if parent else config
-        mesh = sharding.make_mesh(sharding.mesh_shape(config, jax.device_count()))
-        device = Device.at_hand()
-        kernels = Kernels.for_training(config, mesh, device)
-
-        source: Run | StoredModel | None = parent.stored if parent else earlier
-        if not source and config.train.embeddings_from:
-            source = embedding_donor(config)
-        corpus = _open(config, source)
-        if config.train.eval_contexts and corpus.packed_length:
-            raise InputError("train.eval-contexts is for plain text, not for chats or pairs.")
-        length = corpus.packed_length or config.train.sequence_length
-        chosen = {
-            "precision": config.train.precision or kernels.precision,
-            "sequence_length": length,
-        }
-        config = config.resolved().updated({"train": chosen})
-        sharding.mesh_shape(config, jax.device_count())  # The rows' length is only now known.
-        model = Transformer.sized(config.model, corpus.tokenizer.vocab_size, kernels)
-        if earlier:
-            resume.check_same_data(corpus, earlier)
-            history = earlier.history
-        else:
-            history = History(
-                count_steps(config, model, [len(source.tokens) for source in corpus.sources]),
-                corpus.fingerprint,
-                corpus.fingerprints,
-                parent.position(config, corpus) if parent else Position(),
-                parent.origin if parent else None,
-            )
-        if history.origin and history.origin.is_branch and history.steps <= history.origin.step:
-            raise InputError(
-                f"The budget is {history.steps:,} steps, and counts the {history.origin.step:,} "
-                "before the branch. Raise it."
-            )
-        # Hosts must choose alike, so they plan for the smallest among them.
-        device = replace(device, memory=-cluster.vote(-(device.memory >> 20))[0] << 20)
-        plan = Plan.choose(config, model, device)
-        plan.check_memory()
-        rows = rows_on(jax.local_devices(), plan, config.train.batch_size)
-        batches = Batches(corpus, config, history.position, rows)
-        return Run(config, corpus.tokenizer, history), plan, batches
-
-    def _parent(self, earlier: Run | None) -> Parent | None:
-        if self.from_model is None:
-            if self.from_step is not None:
-                raise InputError("--from-step needs --from, the run to branch from.")
-            return None
-        if not earlier:
-            return Parent.at(self.from_model, self.from_step, self.config)
-        origin = earlier.history.origin
-        if origin is None or self.from_step != (origin.step if origin.is_branch else None):
-            was = f"step {origin.step} of {origin.run}" if origin else "nothing"
-            raise InputError(f"This folder holds a run that started from {was}. Name a new folder.")
-        return None
+    def _preflight(self, stop_after: int | None, rewind: int | None) -> Preflight:
+        return Preflight(
+            self.config, self.run_dir, self.from_model, self.from_step, stop_after, rewind
+        )
 
 
-def _open(config: Config, source: Run | StoredModel | None) -> Corpus:
-    # A run's own copy of its tokenizer spares a download.
-    names = source and (None, source.config.data.tokenizer, getattr(source, "location", None))
-    is_same = names and config.data.tokenizer in names
-    corpus = open_data(config, source.tokenizer if source and is_same else None)
-    if source:
-        resume.check_same_tokenizer(corpus, source.tokenizer)
-    return corpus
+def _planned(preflight: Preflight) -> tuple[Run, Plan, Batches]:
+    """Everything else that can refuse the run, before anything is compiled or written."""
+    mesh = sharding.make_mesh(sharding.mesh_shape(preflight.config, jax.device_count()))
+    device = Device.at_hand()
+    kernels = Kernels.for_training(preflight.config, mesh, device)
+    corpus = cluster.together(preflight.open_corpus)
+    run, model = preflight.run_on(corpus, kernels)
+    _check_hosts_agree("data", corpus.fingerprint)
+    _check_hosts_agree("run folder", (run.steps, run.history.position, preflight.result))
+    sharding.mesh_shape(run.config, jax.device_count())  # The rows' length is only now known.
+    # Hosts must choose alike, so they plan for the smallest among them.
+    device = replace(device, memory=cluster.lowest(device.memory // MEBIBYTE) * MEBIBYTE)
+    plan = Plan.choose(run.config, model, device)
+    plan.check_memory()
+    rows = rows_on(jax.local_devices(), plan, run.config.train.batch_size)
+    return run, plan, Batches(corpus, run.config, run.history.position, rows)
 
 
-def _take_over(
-    folder: RunFolder, held: contextlib.ExitStack, run: Run, earlier: Run | None, rewind: int | None
-) -> None:
-    request = f"to step {rewind}, skipping {list(run.config.train.skip_batches)}"
-    rewinding = rewind is not None and request != run.history.last_rewind
-    if earlier:
-        origin = run.history.origin
-        first = origin.step if origin and origin.is_branch else 0
-        done = folder.require_step(rewind) if rewinding else max([first, *folder.saved_steps()])
-        resume.check_same_past(run.config, earlier, done)
+def _check_hosts_agree(what: str, value: object) -> None:
+    if not cluster.is_same_everywhere(value):
+        raise InputError(
+            f"This job's hosts do not see the same {what}. Give them one command, and a disk or a "
+            "bucket that they share."
+        )
+
+
+def _take_over(preflight: Preflight, held: contextlib.ExitStack) -> None:
+    folder = preflight.folder
     folder.take(held)
-    if not earlier and folder.existing_run():
+    if not preflight.earlier and folder.existing_run():
         raise InputError(f"Another job has just started a run in {folder.path}.")
-    if rewinding:
-        folder.forget_after(done)
-        run = replace(run, history=msgspec.structs.replace(run.history, last_rewind=request))
-    elif rewind is not None:
-        log.info(f"This run was already rewound {request}, so it carries on.")
-    folder.write(run)
+
+
+def _begin(
+    preflight: Preflight, run: Run, plan: Plan, checkpoints: Checkpoints
+) -> tuple[int, TrainState]:
+    """The step that is done, and its state. The folder changes only once that is in memory."""
+    folder, rewind, like = preflight.folder, preflight.rewind, plan.state._asdict()
+    saved_steps = cluster.together(folder.saved_steps)
+    _check_hosts_agree("checkpoints", saved_steps)
+    if saved_steps or preflight.saved_steps:
+        step, tree = (
+            checkpoints.resume(like) if rewind is None else checkpoints.restore(like, rewind)
+        )
+        state = TrainState(**tree)
+        log.info(f"Resuming from step {step}.")
+    else:
+        step, state = first_state(run, plan)
+
+    def record() -> None:
+        folder.check_owner()
+        if rewind is not None:
+            folder.forget_result()
+            checkpoints.discard_after(rewind)
+        folder.write(run)
+
+    cluster.on_first(record)
+    return step, state
 
 
 def _announce(run: Run, plan: Plan, batches: Batches) -> None:

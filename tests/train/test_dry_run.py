@@ -1,3 +1,4 @@
+import gzip
 import json
 from unittest import mock
 
@@ -5,8 +6,9 @@ import pytest
 
 import quillax
 from quillax.cli import main
+from quillax.data.corpus import vocabulary_size
 from tests.data.helpers import prepare
-from tests.helpers import snapshot, toy_config
+from tests.helpers import TOY, chat, prose, snapshot, toy_config, toy_flags, write_lines
 
 
 @pytest.mark.parametrize(
@@ -60,3 +62,82 @@ def test_epochs_are_counted_without_tokenizing(tmp_path, text_file):
         assert snapshot(tmp_path) == before
     with pytest.raises(quillax.InputError, match="needs data"):
         quillax.Trainer(toy_config(train={"epochs": 2}), "unused").dry_run()
+
+
+def described(capsys, *words):
+    capsys.readouterr()
+    assert main([*map(str, words), "--dry-run", "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_an_existing_run_is_described_as_it_would_resume(tmp_path, text_file, capsys):
+    (data := tmp_path / "text.txt.gz").write_bytes(gzip.compress(text_file.read_bytes()))
+    flags = ["train", tmp_path / "run", "--data", data, "--train.epochs=1", "--mesh.data=1"]
+    assert main([*map(str, flags), "--model.context=32", "--stop-after=3"]) == 0
+    steps = json.loads((tmp_path / "run" / "quillax-run.json").read_bytes())["history"]["steps"]
+    before = snapshot(tmp_path)
+    found = described(capsys, *flags, "--model.context=32")
+    assert (found["steps"], found["steps_done"]) == (steps, 3)
+    assert snapshot(tmp_path) == before
+
+
+def test_fine_tuning_on_chats_is_described_as_it_runs(tmp_path, random_model, capsys):
+    chats = [{"messages": chat(f"Say {n}.", f"{n}")} for n in range(60)]
+    flags = "finetune", tmp_path / "run", "--from", random_model.folder, "--mesh.data=1"
+    flags += "--data", write_lines(tmp_path / "chats.jsonl", chats), "--train.epochs=1"
+    found = described(capsys, *flags)
+    assert not (tmp_path / "run").exists()
+    assert main([*map(str, flags), "--json"]) == 0
+    done = json.loads(capsys.readouterr().out)
+    assert found["steps"] == done["step"] and found["epochs_are_exact"]
+    assert all(found[key] == done[key] for key in ("tokens", "parameters", "flops"))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "{run} --data {text} --model.width=64",
+        "{run} {same} --data other.txt",
+        "{run} {same} --rewind=7",
+        "{run} {same} --train.skip-batches=3",
+        "{run} --from {run}",
+        ". --data {text}",
+        "new --data {text} --stop-after=0",
+        "new --data {text} --rewind=5",
+        "new --data {text} --from-step=5",
+        "new --data {text} --data.validation=absent.txt",
+        "new --data short.txt",
+        "new --from {run} --from-step=7",
+        "new --from {run} --from-step=60",
+        "new --from {run} --from-step=60 --data other.txt",
+        "new --from {run} --model.width=64",
+    ],
+)
+def test_a_dry_run_refuses_what_the_run_would(
+    tmp_path, monkeypatch, trained_run, text_file, capsys, words
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.txt").write_text(prose(5000, seed=1), "utf-8")
+    (tmp_path / "short.txt").write_text("Too short to fill one row of the model.")
+    same = toy_flags(text_file, train={"steps": 60})
+    same = " ".join(map(str, same[2:] if "--data" in words else same))
+    command = ["train", *words.format(run=trained_run[0], text=text_file, same=same).split()]
+    assert main(command) == 2
+    refusal = capsys.readouterr().err.partition("quillax: ")[2]
+    assert main([*command, "--dry-run"]) == 2
+    assert capsys.readouterr().err.endswith(refusal)
+
+
+def test_prepared_data_outranks_a_presets_tokenizer(tmp_path, text_file, capsys):
+    preset = "base-1b"
+    prepare(tmp_path / "prepared", text_file)
+    flags = ["--preset", preset, "--data", tmp_path / "prepared"]
+    with mock.patch("quillax.data.vocabularies._stock", side_effect=AssertionError):
+        assert described(capsys, "train", tmp_path / "run", *flags)["epochs_are_exact"]
+        config = quillax.Config.from_preset(preset).updated(
+            TOY, {"model": {"kv_heads": 2}, "data": {"paths": flags[3]}}
+        )
+        quillax.Trainer(config, tmp_path / "run").fit(1)
+        assert quillax.load_tokenizer(tmp_path / "run").name == "bytes"
+    raw = quillax.Config.from_preset(preset, data={"paths": text_file})
+    assert vocabulary_size(raw.data) == 50_257

@@ -1,0 +1,122 @@
+"""Reading one checkpoint onto the devices, and verifying it there."""
+
+import contextlib
+import importlib
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+from etils import epath
+from upath import UPath
+
+from quillax import cluster
+from quillax.errors import InputError, QuillaxError, is_out_of_memory
+from quillax.files import is_local
+from quillax.saved import checksums, damage, staging
+from quillax.saved.checkpoint_record import CheckpointRecord, DamageError, read_step
+from quillax.saved.checksums import Tree, array_names
+
+Vote = Callable[..., list[int]]
+
+
+def orbax() -> Any:
+    """Imported on first use, so that a new run can do it while it compiles."""
+    return importlib.import_module("orbax.checkpoint")
+
+
+def is_local_to_host(like: Tree) -> bool:
+    """A model loaded on one host of a job is that host's own affair."""
+    return jax.tree.leaves(like)[0].sharding.is_fully_addressable
+
+
+def read_verified(checkpoints: UPath, step: int, like: Tree, identity: str | None) -> Tree:
+    """Raises `DamageError` only with proof, and then on every host that takes part."""
+    alone = is_local_to_host(like)
+    vote: Vote = (lambda *values: list(values)) if alone else cluster.vote
+    record = tree = failure = None
+    try:
+        record = read_step(checkpoints, step)
+        _check_fit(record, like, identity, checkpoints)
+        tree = _read(checkpoints / record.folder, like)
+    except Exception as error:
+        failure = error
+    if not vote(failure is not None)[0]:
+        assert record is not None and tree is not None
+        _check_arrays(tree, record)
+        return tree
+
+    proof = None
+    # If the files cannot even be examined, nothing is proven.
+    with contextlib.suppress(Exception):
+        proof = _proof_of_damage(checkpoints, record, failure, lists=alone or cluster.is_first())
+    if vote(proof is not None)[0]:
+        raise DamageError(proof or "another host found damage in its part")
+    if failure and (isinstance(failure, InputError) or is_out_of_memory(failure)):
+        raise failure
+    cause = damage.cause(failure) if failure else "another host could not read it"
+    raise QuillaxError(
+        f"Could not read step {step} in {checkpoints}: {cause}\n"
+        "That is no proof of damage, so nothing was changed. Try again once it can be read."
+    ) from failure
+
+
+def _check_fit(record: CheckpointRecord, like: Tree, identity: str | None, place: UPath) -> None:
+    if not record.belongs_to(identity):
+        raise InputError(
+            f"Step {record.step} in {place} was saved by another run. "
+            "Give each run a folder of checkpoints of its own."
+        )
+    for name, leaf in zip(array_names(like), jax.tree.leaves(like), strict=True):
+        is_saved = name in record.checksums or name in record.shapes
+        if not is_saved or record.shapes.get(name, leaf.shape) != leaf.shape:
+            raise InputError(
+                f"Step {record.step} in {place} does not fit the run's settings: it has no {name} "
+                f"of shape {leaf.shape}."
+            )
+
+
+def _read(folder: UPath, like: Tree) -> Tree:
+    ocp = orbax()
+    placement = ocp.checkpoint_utils.construct_restore_args(like)
+    arguments = ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True)
+    with contextlib.ExitStack() as stack:
+        source = folder.path
+        if not is_local(folder):
+            source = stack.enter_context(tempfile.TemporaryDirectory())
+            wanted = dict(zip(array_names(like), jax.tree.leaves(like), strict=True))
+            staging.download(folder, Path(source), wanted)
+        # A checkpointer would wait for all hosts, even one whose read has failed.
+        tree = ocp.PyTreeCheckpointHandler().restore(epath.Path(source), args=arguments)
+    # Orbax leaves out, without a word, an array that its metadata does not list.
+    for name, leaf in zip(array_names(like), jax.tree.leaves(tree), strict=True):
+        if not isinstance(leaf, jax.Array):
+            raise FileNotFoundError(f"{name} is missing")
+    return tree
+
+
+def _check_arrays(tree: Tree, record: CheckpointRecord) -> None:
+    if record.format_version == 1:
+        found = checksums.word_sums(tree).tolist()
+    else:
+        found = checksums.as_text(checksums.hashes(tree))
+    for name, checksum in zip(array_names(tree), found, strict=True):
+        if checksum != record.checksums.get(name):
+            raise DamageError(f"{name} does not match its checksum")
+
+
+def _proof_of_damage(
+    checkpoints: UPath, record: CheckpointRecord | None, failure: Exception | None, *, lists: bool
+) -> str | None:
+    """Only the host that `lists` compares the files, since another's view of a disk may lag."""
+    if isinstance(failure, DamageError):
+        return str(failure)
+    if record is None or isinstance(failure, InputError):
+        return None
+    folder = checkpoints / record.folder
+    if lists and (difference := damage.altered_file(folder, record)):
+        return difference
+    if failure and damage.proves_damage(failure, folder, record):
+        return damage.cause(failure)
+    return None

@@ -1,0 +1,176 @@
+"""Which run a command stands for. A real run and a dry run get their answers and refusals here."""
+
+import hashlib
+from collections.abc import Sequence
+
+import msgspec
+
+from quillax.config import Config
+from quillax.data import sources
+from quillax.data.corpus import Corpus
+from quillax.data.packed_corpus import open_data
+from quillax.data.position import Position
+from quillax.data.tokenizer import Tokenizer
+from quillax.errors import InputError
+from quillax.files import PathLike
+from quillax.interop.stored import StoredModel
+from quillax.model import Kernels, Transformer
+from quillax.saved.run_folder import History, Run, RunFolder
+from quillax.train import resume
+from quillax.train.metrics import check_trackers
+from quillax.train.origin import Parent, embedding_donor
+from quillax.train.plan import count_steps
+
+
+class Preflight:
+    """It changes nothing in the folder, and opens no model that the user has not named."""
+
+    def __init__(
+        self,
+        config: Config,
+        run_dir: PathLike,
+        from_model: PathLike | None = None,
+        from_step: int | None = None,
+        stop_after: int | None = None,
+        rewind: int | None = None,
+    ) -> None:
+        if stop_after is not None and stop_after < 1:
+            raise InputError(f"stop-after is {stop_after}, but steps are counted from 1.")
+        check_trackers(config.train)
+        self.folder = RunFolder(run_dir)
+        self.earlier = self.folder.existing_run()
+        self.saved_steps = self.folder.saved_steps()
+        self.result = self.folder.result()
+
+        self.parent = self._parent(config, from_model, from_step)
+        self.config = resume.continued(config, self.earlier) if self.earlier else config
+        if self.parent:
+            self.config = self.parent.checked(self.config)
+        self.starting_model = self.parent.stored if self.parent else self._donor(config)
+
+        self._rewind_request = f"to step {rewind}, skipping {list(self.config.train.skip_batches)}"
+        is_repeat = self.earlier and self.earlier.history.last_rewind == self._rewind_request
+        self.rewind = None if rewind is None or is_repeat else self.folder.require_step(rewind)
+        """The step to go back to, unless that has been done already."""
+
+    @property
+    def first_step(self) -> int:
+        """The step that is already done."""
+        if self.rewind is not None:
+            return self.rewind
+        if self.result:
+            return self.result.step
+        if self.parent and self.parent.origin.is_branch:
+            return self.parent.origin.step
+        return max(self.saved_steps, default=0)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The run's or its starting model's own copy, unless the user names another."""
+        asked = self.config.data.tokenizer
+        if self.earlier and asked in (None, self.earlier.config.data.tokenizer):
+            return self.earlier.tokenizer
+        model = self.starting_model
+        if model and asked in (None, model.config.data.tokenizer, model.location):
+            return model.tokenizer
+        return None
+
+    @property
+    def data_rules(self) -> int:
+        """A run goes on reading its data as it began to, and so does a branch on the same data."""
+        if self.earlier:
+            return self.earlier.history.data_rules
+        trunk = self.parent.trunk if self.parent else None
+        if trunk and trunk.config.data.paths == self.config.data.paths:
+            return trunk.history.data_rules
+        return sources.RULES
+
+    def open_corpus(self) -> Corpus:
+        with sources.following_rules(self.data_rules):
+            corpus = open_data(self.config, self.tokenizer)
+        if self.starting_model:
+            resume.check_same_tokenizer(corpus.tokenizer, self.starting_model.tokenizer)
+        if self.earlier:
+            resume.check_same_data(corpus, self.earlier)
+        if self.config.train.eval_contexts and corpus.packed_length:
+            raise InputError("train.eval-contexts is for plain text, not for chats or pairs.")
+        return corpus
+
+    def run_on(self, corpus: Corpus, kernels: Kernels) -> tuple[Run, Transformer]:
+        """The run as it will be recorded, and its model."""
+        chosen = {
+            "precision": self.config.train.precision or kernels.precision,
+            "sequence_length": corpus.packed_length or self.config.train.sequence_length,
+        }
+        config = self.config.resolved().updated({"train": chosen})
+        model = Transformer.sized(config.model, corpus.tokenizer.vocab_size, kernels)
+        if self.earlier and not self.parent:
+            resume.check_same_past(config, self.earlier, self.first_step)
+            digests = self.earlier.history.data_digests | corpus.digests  # Version 1 had none.
+            history = msgspec.structs.replace(self.earlier.history, data_digests=digests)
+        else:
+            history = self._new_history(config, model, corpus)
+        if self.rewind is not None:
+            history = msgspec.structs.replace(history, last_rewind=self._rewind_request)
+        return Run(config, corpus.tokenizer, history), model
+
+    def count_steps(self, config: Config, model: Transformer, tokens: Sequence[int]) -> int:
+        """Of a new run, whose sources have these many tokens."""
+        steps = count_steps(config, model, list(tokens))
+        if steps <= self.first_step:
+            raise InputError(
+                f"The budget is {steps:,} steps, and counts the {self.first_step:,} before the "
+                "branch. Raise it."
+            )
+        return steps
+
+    def _new_history(self, config: Config, model: Transformer, corpus: Corpus) -> History:
+        steps = self.count_steps(config, model, [len(source.tokens) for source in corpus.sources])
+        parent = self.parent
+        history = History(
+            steps,
+            corpus.fingerprint,
+            corpus.fingerprints,
+            position=parent.position(config, corpus) if parent else Position(),
+            origin=parent.origin if parent else None,
+            ramp=parent.ramp(config, steps) if parent else None,
+            data_digests=corpus.digests,
+            data_rules=self.data_rules,
+        )
+        facts = msgspec.json.encode([history, resume.fixed_settings(config)], order="sorted")
+        return msgspec.structs.replace(history, identity=hashlib.sha256(facts).hexdigest()[:16])
+
+    @property
+    def _has_weights(self) -> bool:
+        return bool(self.saved_steps or self.result)
+
+    def _parent(self, config: Config, location: PathLike | None, step: int | None) -> Parent | None:
+        """Anyone may have written the record, so the parent that it names is never opened."""
+        if location is None and step is not None:
+            raise InputError("--from-step needs --from, the run to branch from.")
+        if self.earlier:
+            origin = self.earlier.history.origin
+            was = f"step {origin.step} of {origin.run}" if origin else "nothing"
+            if location is None and origin and not self._has_weights:
+                raise InputError(
+                    f"This run was to start from {was}, and has no checkpoint of its own yet. "
+                    "Give --from again."
+                )
+            if location is not None and not (origin and step == origin.branch_step):
+                raise InputError(
+                    f"This folder holds a run that started from {was}. Name a new folder."
+                )
+        if location is None or self._has_weights:
+            return None
+        return Parent.at(location, step, config)
+
+    def _donor(self, asked: Config) -> StoredModel | None:
+        donor = self.config.train.embeddings_from
+        if not donor or self._has_weights:
+            return None
+        if not asked.train.embeddings_from:
+            raise InputError(
+                f"This run was to start with the embeddings of {donor}, and has no checkpoint of "
+                "its own yet. Give --train.embeddings-from again."
+            )
+        return embedding_donor(self.config)
