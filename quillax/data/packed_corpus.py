@@ -25,11 +25,11 @@ from quillax.errors import InputError
 LONGEST_DEFAULT_ROW = 4096
 
 
-def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
-    """A run's data, whether it is text, chats or pairs."""
+def open_data(config: Config, tokenizer: Tokenizer | None = None, *, verify: bool = True) -> Corpus:
+    """A run's data, whether it is text, chats or pairs. See `open_corpus` for `verify`."""
     data = config.data
     if not is_packed(data, config.model):
-        return _open_text(data, tokenizer)
+        return _open_text(data, tokenizer, verify)
     frozen = config.model.lora_rank or config.optimizer.freeze_embeddings
     tokenizer = tokenizer or load_tokenizer(data.tokenizer or data.default_tokenizer or "bytes")
     asked = config.train.sequence_length
@@ -68,9 +68,9 @@ def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     )
 
 
-def _open_text(data: DataConfig, tokenizer: Tokenizer | None) -> Corpus:
+def _open_text(data: DataConfig, tokenizer: Tokenizer | None, verify: bool) -> Corpus:
     """If the text is chats in ChatML, the model gets that template, and ends its turns."""
-    corpus = open_corpus(data, tokenizer)
+    corpus = open_corpus(data, tokenizer, verify=verify)
     end_of_turn = corpus.tokenizer.special.get(END_OF_TURN)
     if data.special_tokens == "parse" and end_of_turn is not None:
         streams = (source.tokens for source in corpus.sources if isinstance(source.tokens, Stream))
