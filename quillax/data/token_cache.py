@@ -71,7 +71,7 @@ def cached(name: str, sources: Sequence[SourceFile], build: Callable[[Path, bool
             with filelock.FileLock(folder / _BUILDING):
                 if not (folder / _COMPLETE).exists():
                     _build(folder, sources, build)
-        with contextlib.suppress(PermissionError):  # It is another user's.
+        with contextlib.suppress(OSError):  # It may be another user's, or on a read-only disk.
             os.utime(folder)
     return entry
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import quillax
-from tests.data.helpers import all_tokens, corpus, prepare, read
+from tests.data.helpers import all_tokens, corpus, documents_in, prepare, read
+from tests.data.test_containers import FILES
 from tests.data.test_documents import RECORD_FILES, TEXTS
 from tests.helpers import finish, losses, start, toy_config
 
@@ -16,6 +17,24 @@ def test_every_format_is_read_from_a_bucket(bucket):
     (bucket / "in" / "logo.png").write_bytes(b"\x89PNG")
     assert read(f"{bucket}/in") == TEXTS * len(RECORD_FILES)
     assert read(f"{bucket}/*/two*") == TEXTS * 2
+
+
+def test_packed_files_and_a_dataset_are_read_from_a_bucket(bucket):
+    for name, content in FILES.items():
+        (bucket / "in" / "train" / name).write_bytes(content)
+    (bucket / "in" / "test.txt").write_text("held out")
+    (bucket / "in" / "README.md").write_text("---\npretty_name: Toy\n---\n")
+    assert read(f"{bucket}/in") == ["held out"]
+    opened = corpus(f"{bucket}/in", validation=0)
+    assert documents_in(opened.sources[0].tokens) == TEXTS * len(FILES)
+
+
+def test_damage_in_a_bucket_is_noticed(bucket, text_file):
+    prepare(bucket / "out", text_file)
+    (tokens,) = (bucket / "out" / "parts").glob("*.tokens")
+    tokens.write_bytes(tokens.read_bytes()[::-1])
+    with pytest.raises(quillax.InputError, match="damaged"):
+        read(f"{bucket}/out")
 
 
 def test_a_changed_object_is_read_again(bucket):

@@ -13,7 +13,7 @@ from quillax.data import array_file, scanning
 from quillax.data.batches import Batches
 from quillax.data.sources import following_rules
 from tests.data.helpers import BYTES, all_tokens, corpus, prepare, read, write_jsonl
-from tests.helpers import prose, toy_config
+from tests.helpers import prose, snapshot, toy_config
 
 STORED = Path(__file__).parents[1] / "stored" / "version-1" / "data"
 TEXTS = [f"{n} {prose(100, n)}" for n in range(400)]
@@ -177,3 +177,18 @@ def test_wide_ids_that_cannot_be_right_are_refused(tmp_path, content, message):
     (tmp_path / "a.bin").write_bytes(content)
     with pytest.raises(InputError, match=message):
         token_corpus(tmp_path / "a.bin")
+
+
+@pytest.mark.parametrize("kind", ["prepared", "token file"])
+def test_a_run_does_not_resume_on_zeroed_data(tmp_path, prepared, token_file, kind):
+    data = prepared if kind == "prepared" else token_file
+    config = toy_config(data, data={"tokenizer": "bytes"})
+    quillax.Trainer(config, tmp_path / "run").fit(stop_after=2)
+    before = snapshot(tmp_path / "run" / "checkpoints")
+    if kind == "prepared":
+        overwrite(part(prepared, "tokens"), 4096, bytes(60_000))
+    else:  # Between the samples that the fingerprint covers.
+        overwrite(token_file, 2 * 100_000, bytes(700_000))
+    with pytest.raises(InputError, match="damaged"):
+        quillax.Trainer(config, tmp_path / "run").fit()
+    assert snapshot(tmp_path / "run" / "checkpoints") == before
