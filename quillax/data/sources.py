@@ -90,13 +90,18 @@ def find(locations: Sequence[str], *, quietly: bool = False, held_out: bool = Fa
                     raise InputError(
                         f"{shown(path)} is a pipe or a device. Save the text to a file."
                     )
-    splits = {hub_split(shown(file.location)) for file in found.documents}
-    if "train" in splits and not splits.isdisjoint(["validation", "test"]) and not quietly:
+    if not quietly and current_rules() > 1:
+        _warn_of_mixed_splits(found.documents)
+    return found
+
+
+def _warn_of_mixed_splits(files: list[SourceFile]) -> None:
+    splits = {hub_split(shown(file.location)) for file in files}
+    if "train" in splits and not splits.isdisjoint(["validation", "test"]):
         log.warning(
             "The files that were named include a dataset's validation or test split, which is "
             "read with its train split. Name its folder to keep them apart."
         )
-    return found
 
 
 def apart_from(files: list[SourceFile], held_out: list[SourceFile]) -> list[SourceFile]:
