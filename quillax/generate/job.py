@@ -11,7 +11,7 @@ from quillax.errors import InputError
 from quillax.generate.drafts import Drafter
 from quillax.generate.options import Completion, FinishReason, Sampling, TokenLogprob
 from quillax.generate.programs import Scored
-from quillax.generate.text_stream import TextStream
+from quillax.generate.text_stream import TextStream, drops_first_space
 
 
 class Update(NamedTuple):
@@ -48,7 +48,8 @@ class Job:
         self.prompt_logprobs: list[TokenLogprob] | None = [] if scores_prompt else None
         self.finish_reason: FinishReason | None = None
         self.is_cancelled = False
-        self._stream, self._text, self._shown = TextStream(sampling.stop), list[str](), 0
+        self._stream = TextStream(sampling.stop, drops_first_space(prompt, tokenizer, model))
+        self._text, self._shown = list[str](), 0
         self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
 
     @property
