@@ -65,7 +65,7 @@ class _Model(msgspec.Struct):
 
 
 class TokenizerFiles:
-    """Where versions 4 and 5 of transformers disagree, this reads the files as 4 does."""
+    """transformers 5 rebuilds some tokenizers by its own rules. This keeps the file's."""
 
     def __init__(self, files: ModelFiles) -> None:
         files.require(
@@ -169,7 +169,7 @@ class TokenizerFiles:
         self.backend.add_special_tokens([name for name in special if name not in known])
 
     def _add_start_token(self) -> None:
-        """Only Llama's class reads `add_bos_token`. In the definition, every reader finds it."""
+        """Only Llama's class in transformers 4 reads `add_bos_token`. All read the definition."""
         from tokenizers.processors import TemplateProcessing
 
         name = self.names.get("bos_token")

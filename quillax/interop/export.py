@@ -25,7 +25,7 @@ class Exported:
 def architecture(format: str, config: ModelConfig, tokenizer: Tokenizer | None = None) -> str:
     """What the model is called in a format. If it cannot be exported, this says why."""
     if format == "hf":
-        return family_of(config).model_type
+        return family_of(to_hugging_face.written_config(config, tokenizer)).model_type
     if tokenizer:
         to_gguf.splitting(tokenizer)
     return to_gguf.architecture(config)

@@ -1,6 +1,8 @@
 """A folder that stock `transformers` loads."""
 
+import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from quillax.config import Precision
-from quillax.data.imported_tokenizer import published
+from quillax.config import ModelConfig, Precision
+from quillax.data.imported_tokenizer import ImportedTokenizer, published
+from quillax.data.tokenizer import Tokenizer
+from quillax.errors import InputError
 from quillax.files import as_path
 from quillax.hub import (
     CONFIG_FILE,
@@ -23,16 +27,37 @@ from quillax.hub import (
 from quillax.interop.config_json import exported_config
 from quillax.interop.exported_tokenizer import chat_templates, definition, token_names
 from quillax.interop.exported_weights import exported_weights
-from quillax.interop.families import family_of
+from quillax.interop.families import FAMILIES, family_of
 from quillax.interop.generation_config import exported_generation
+from quillax.interop.names import LLAMA
 from quillax.interop.stored import StoredModel
 from quillax.records import write_record
 
 SHARD_BYTES = 2**31
 
 
+def written_config(config: ModelConfig, tokenizer: Tokenizer | None) -> ModelConfig:
+    """The settings to write. They compute what `config` does.
+
+    transformers 5 gives any qwen2 model Qwen's tokenizer rules, which split numbers into digits.
+    So one whose vocabulary is ours, and has longer numbers, is written as a Llama.
+    """
+    is_qwen2 = family_of(config).model_type == "qwen2"
+    if not is_qwen2 or tokenizer is None or isinstance(tokenizer, ImportedTokenizer):
+        return config
+    if not any(len(token) > 1 and token.strip().isdigit() for token in tokenizer.tokens):
+        return config
+    if FAMILIES["llama"].misfits(as_llama := replace(config, bias="attention")):
+        raise InputError(
+            "Only qwen2 has these settings, and transformers would tokenize its numbers in another "
+            "way than this vocabulary does."
+        )
+    return as_llama
+
+
 def write(stored: StoredModel, folder: Path, precision: Precision) -> None:
-    config, tokenizer = stored.config.model, stored.tokenizer
+    tokenizer = stored.tokenizer
+    config = written_config(stored.config.model, tokenizer)
     names, stops, extras = token_names(tokenizer), tokenizer.stop_ids, published(tokenizer)
     generation = exported_generation(tokenizer)
     records: dict[str, Any] = {
@@ -55,6 +80,9 @@ def write(stored: StoredModel, folder: Path, precision: Precision) -> None:
         },
     }
     weights = exported_weights(stored, family_of(config).weights)
+    if config.has_bias("output") and not stored.config.model.has_bias("output"):
+        added = (LLAMA.of("blocks.attention.output_bias", n) for n in range(config.layers))
+        weights = itertools.chain(weights, ((name, np.zeros(config.width)) for name in added))
     folder.mkdir()
     places: dict[str, str] = {}
     total = 0

@@ -10,9 +10,9 @@ import transformers
 from tokenizers import processors
 
 import quillax
-from tests.helpers import GPT2, chat
+from tests.helpers import GPT2, chat, random_run
 from tests.interop.folders import INST_TEMPLATE, byte_level, edit, model_folder, sentencepiece
-from tests.parity.peers import their_logits, their_model
+from tests.parity.peers import outputs_of_version_4, their_logits, their_model
 
 IDS = list(range(10, 110))
 TEXTS = ["the cat sat", "dog <think> ran\n and"]
@@ -113,6 +113,29 @@ def test_greedy_text_follows_the_generation_settings(tmp_path, file):
     for place in folder, tmp_path / "out":
         expected = their_model(place).generate(torch.tensor([IDS[:5]]), max_new_tokens=30)
         assert made.token_ids == expected[0, 5:].tolist()
+
+
+def test_a_llama_tokenizers_start_token_is_as_in_version_4_and_survives_export(tmp_path):
+    backend = sentencepiece()
+    backend.post_processor = processors.TemplateProcessing("$A")
+    folder = model_folder(tmp_path / "in", backend)
+    edit(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", add_bos_token=True)
+    ((_, encoded, _),) = outputs_of_version_4((str(folder), IDS, None))
+    ids = quillax.LanguageModel(folder).prompt_ids("the cat")
+    assert ids[0] == encoded[0][0] == 1
+    quillax.export(folder, tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("the cat") == ids
+
+
+def test_our_numbers_keep_their_ids_in_a_qwen2_shape(tmp_path):
+    tokens = [*quillax.load_tokenizer("bytes").tokens[:256], b"20", b"202"]
+    tokenizer = quillax.Tokenizer.from_tokens("numbers", tokens)
+    random_run(tmp_path / "run", tokenizer, qk_norm=False, bias="qkv", context=128)
+    quillax.export(tmp_path / "run", out := tmp_path / "out")
+    theirs = transformers.AutoTokenizer.from_pretrained(out)
+    assert theirs.encode("in 2027") == tokenizer.encode("in 2027")
+    ours = quillax.load(tmp_path / "run", "float32").logits(IDS)
+    np.testing.assert_allclose(their_logits(their_model(out), IDS), ours, atol=2e-4)
 
 
 def test_an_ending_inside_a_word():
