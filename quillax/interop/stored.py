@@ -81,7 +81,6 @@ class TrainedModel(StoredModel):
         self.folder.require_step(self._step)
         like = {"params": abstract_params(model, mesh)}
         restored = Checkpoints(self.folder).restore(like, self._step)
-        assert restored is not None
         if not model.config.lora_rank:
             return restored[1]["params"]
         placed = jax.tree.map(lambda leaf: leaf.sharding, abstract_params(self.model(), mesh))

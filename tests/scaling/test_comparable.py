@@ -12,15 +12,13 @@ import threadpoolctl
 
 import quillax
 from quillax import console
-from quillax.files import as_path
 from quillax.model import Kernels, Transformer, flops_per_token
 from quillax.model.weights import map_weights
 from quillax.saved.run_folder import History, Origin, Run, RunFolder, TrainResult
 from quillax.scaling import law
 from quillax.scaling.law import Fitter, Law
 from quillax.scaling.points import read_points
-from quillax.scaling.scoring import with_comparable_losses
-from tests.helpers import fit, metrics, prose
+from tests.helpers import TOY, fit, metrics, prose
 
 TRUE = Law(1.0, 60.0, 300.0, 0.4, 0.4)
 
@@ -180,8 +178,15 @@ def test_a_fit_keeps_to_one_blas_thread_and_shows_progress(monkeypatch, capsys):
     assert "fitting" in capsys.readouterr().err
 
 
-def test_a_sweeps_table_of_mixtures_has_one_weighting(mixtures):
-    names = "even", "skewed"
-    rows = [{"name": name, "status": "finished", "val_loss": 0.0} for name in names]
-    found = [row["val_loss"] for row in with_comparable_losses(rows, as_path(mixtures / "runs"))]
-    assert found == pytest.approx([np.mean(by_source(mixtures / "runs" / name)) for name in names])
+@pytest.mark.slow
+def test_a_sweep_of_mixtures_and_tokenizers_is_ranked_in_bits_on_one_weighting(mixtures, tmp_path):
+    paths = [mixtures / "easy.txt", mixtures / "hard.txt"]
+    quillax.train_tokenizer(tmp_path / "bpe.json", quillax.DataConfig(paths=paths), 300)
+    grid = {"data.weights": [(9, 1), (1, 1)], "data.tokenizer": ["bytes", tmp_path / "bpe.json"]}
+    settings = [TOY, {"data": {"paths": paths}, "train": {"steps": 5}}]
+    rows = quillax.Sweep(tmp_path / "sweep", settings, grid).run()
+    lasts = [metrics(tmp_path / "sweep" / row["name"])[-1] for row in rows]
+    means = [np.mean([*last["val_bits_per_byte_by_source"].values()]) for last in lasts]
+    assert [row["val_bits_per_byte"] for row in rows] == pytest.approx(means)
+    ranked = [row["val_bits_per_byte"] for row in quillax.compare(tmp_path / "sweep")]
+    assert ranked == pytest.approx(sorted(means))
