@@ -1,7 +1,6 @@
 """How fast the devices at hand train and decode a model, with no data."""
 
 import functools
-import math
 import statistics
 import time
 from collections.abc import Callable
@@ -85,7 +84,8 @@ def training(config: Config, seconds: float = 3) -> Training:
     if config.train.profile:
         with jax.profiler.trace(config.train.profile):
             step()
-    flops = rate * flops_per_token(model, config.row_length)
+    frozen = config.optimizer.freeze_embeddings
+    flops = rate * flops_per_token(model, config.row_length, freeze_embeddings=frozen)
     mfu = flops / (device.peak_flops * mesh.size) if device.peak_flops else None
     described = kernels.describe(config.model, config.row_length)
     return Training(device.name, mesh.size, parameter_count(model), described, rate, flops, mfu)
@@ -135,10 +135,10 @@ def _random_weights(model: Transformer) -> Params:
     def drawn(weight: Weight) -> Any:
         first = int(weight.name.startswith("blocks."))
         shape, placed = weight.shape[first:], sharding.named(mesh, *weight.axes[first:])
-        noise = np.random.default_rng(0).standard_normal(math.prod(shape), np.float32)
-        return jax.device_put(noise.reshape(shape) * shape[-1] ** -0.5, placed)
+        noise = jax.random.normal(jax.random.key(0), shape) * shape[-1] ** -0.5
+        return jax.lax.with_sharding_constraint(noise, placed)
 
-    return map_weights(drawn, model)
+    return jax.jit(lambda: map_weights(drawn, model))()
 
 
 def _median_seconds(work: Callable[[], None], seconds: float) -> float:

@@ -8,7 +8,7 @@ from flax.traverse_util import flatten_dict
 from quillax import sharding
 from quillax.interop.names import Names
 from quillax.interop.stored import StoredModel
-from quillax.model.layers import unit_rms
+from quillax.model.kernels.norm import unit_rms
 
 
 def exported_weights(stored: StoredModel, names: Names) -> Iterator[tuple[str, np.ndarray]]:

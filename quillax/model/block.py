@@ -20,9 +20,10 @@ class MLP(Part):
         width, hidden = self.config.width, self.config.hidden_width
         y = self.linear("up", x, {"hidden": hidden, "width": width})
         if self.config.mlp == "swiglu":
-            y *= jax.nn.silu(self.linear("gate", x, {"hidden": hidden, "width": width}))
+            gate = self.linear("gate", x, {"hidden": hidden, "width": width})
+            y = self.kernels.elementwise(lambda y, gate: y * jax.nn.silu(gate), y, gate)
         else:
-            y = ACTIVATIONS[self.config.mlp](y)
+            y = self.kernels.elementwise(ACTIVATIONS[self.config.mlp], y)
         return self.linear("down", y, {"width": width, "hidden": hidden}, gain=0)
 
 

@@ -59,18 +59,16 @@ class Part(nn.Module):
             y += self.kernels.linear(self.kernels.linear(x, a) * config.lora_alpha / rank[1], b)
         kept = y.astype(jnp.bfloat16) if self.kernels.precision == "bfloat16" else y
         y = checkpoint_name(kept, PRODUCT).astype(y.dtype)
-        return y + self.weight(f"{name}_bias", dict([outputs])) if config.has_bias(name) else y
+        if not config.has_bias(name):
+            return y
+        return self.kernels.add_bias(y, self.weight(f"{name}_bias", dict([outputs])))
 
     def norm(self, name: str, x: Array) -> Array:
         """RMSNorm or LayerNorm over the last axis, in float32."""
-        x, shape = x.astype(jnp.float32), {"channels": x.shape[-1]}
+        shape = {"channels": x.shape[-1]}
         gain = self.weight(name, shape, mean=1.0)
-        if self.config.norm == "rms":
-            return unit_rms(x, self.config.norm_epsilon) * gain
-        centred = x - x.mean(axis=-1, keepdims=True)
-        return unit_rms(centred, self.config.norm_epsilon) * gain + self.weight(
-            f"{name}_bias", shape
-        )
+        bias = self.weight(f"{name}_bias", shape) if self.config.norm == "layer" else None
+        return self.kernels.norm(x, gain, bias, self.config.norm_epsilon)
 
     def dropout(self, x: Stream, keys: Array | None, site: Array | int) -> Stream:
         """Each row has its own key, so its mask is the same however the batch is split."""
@@ -92,7 +90,3 @@ def hashed(x: Array) -> Array:
     x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
     return x ^ x >> 16
-
-
-def unit_rms(x: Array, epsilon: float) -> Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)

@@ -12,16 +12,14 @@ from quillax import plugins, sharding
 from quillax.config import ModelConfig, Remat
 from quillax.model.block import Block
 from quillax.model.cache import Cache
-from quillax.model.kernels import Mask
+from quillax.model.kernels import Kernels, Mask
 from quillax.model.layers import PRODUCT, Part, Stream
 from quillax.model.positions import SCHEMES, Rotate
 
-MAX_UNROLLED_LAYERS = 12
 
-
-def is_scanned(config: ModelConfig) -> bool:
+def is_scanned(config: ModelConfig, kernels: Kernels) -> bool:
     """Unrolled layers run faster. Scanned ones compile as fast at any depth, but must be alike."""
-    return config.layers > MAX_UNROLLED_LAYERS and not config.global_every
+    return config.layers > kernels.most_unrolled_layers and not config.global_every
 
 
 class Stack(Part):
@@ -41,6 +39,7 @@ class Stack(Part):
         extra = {name: value for name, value in inputs.items() if value is not None}
         scheme = SCHEMES[self.config.positions](self.config, name="positions")
         x = self.dropout(scheme.add(x, positions), dropout_keys, site=self.config.layers)
+        x = x.astype(self.kernels.activations)
         x, layers = self._blocks(x, mask, scheme.rotation(positions), cache, dropout_keys, extra)
         return self.norm("final_norm", x), cache and Cache(layers, *mask.keys[:2], cache.ids)
 
@@ -69,7 +68,8 @@ class Stack(Part):
         def layer(x: Stream, mask: Mask, weights: Any, index: Array, past: Any) -> Any:
             x = sharding.constrain(x, self.kernels.mesh, "batch", "sequence", "features")
             keys = folded(dropout_keys, index)
-            return block.apply({"params": weights}, x, mask, rotate, past, keys, **extra)
+            y, past = block.apply({"params": weights}, x, mask, rotate, past, keys, **extra)
+            return y.astype(x.dtype), past
 
         def mask_of(index: int) -> Mask:
             # A cache can outlast the context, and no layer has learnt to look further.
@@ -77,7 +77,7 @@ class Stack(Part):
             reaches = filter(None, (config.window_of(index), limit))
             return replace(mask, window=min(reaches, default=None))
 
-        scanned = is_scanned(config) and not isinstance(weights, list)
+        scanned = is_scanned(config, self.kernels) and not isinstance(weights, list)
         run: Any = layer
         if self.remat != "none":
             kept = [PRODUCT] if self.remat == "products" else []

@@ -13,7 +13,8 @@ from quillax.config import ModelConfig, Remat
 from quillax.errors import InputError
 from quillax.model.cache import Cache, with_places, with_values
 from quillax.model.kernels import Kernels, Mask, Places
-from quillax.model.layers import Part, Stream, unit_rms
+from quillax.model.kernels.norm import unit_rms
+from quillax.model.layers import Part, Stream
 from quillax.model.recent import Recent
 from quillax.model.source import paired
 from quillax.model.stack import Stack, folded

@@ -17,7 +17,7 @@ from quillax.model.stack import is_scanned
 from quillax.train.optimizer import trainable
 from quillax.train.step import TrainState
 
-FLOAT = 4
+FLOAT, HALF = 4, 2
 
 
 class MemoryModel:
@@ -39,13 +39,23 @@ class MemoryModel:
         scores = FLOAT * shape.heads / tensor * sum(seen) / shape.layers
         scores *= not kernels.uses_flash(shape, config.row_length)
         dense = 15 * FLOAT * width + 5 * product * hidden
-        fused = 1 if is_scanned(shape) else 0.75
+        fused = 1 if is_scanned(shape, kernels) else 0.75
         products = 2 * width + 2 * keys + (2 if shape.mlp == "swiglu" else 1) * hidden
         self.kept: dict[Remat, float] = {
             "none": fused * (dense + 2.25 * scores),
             "products": FLOAT * width + (FLOAT if kernels.precision == "float32" else 2) * products,
             "full": FLOAT * width,
         }
+        if kernels.activations == "bfloat16":
+            # What the matmuls, the norms and attention read. The rest is recomputed.
+            queries = shape.heads * shape.head_size / tensor
+            attended = 2 * queries + 2 * keys + (queries + keys if shape.qk_norm else 0)
+            dense = HALF * (4 * width + attended + (3 if shape.mlp == "swiglu" else 2) * hidden)
+            self.kept = {
+                "none": (1.5 if is_scanned(shape, kernels) else 1.03) * dense + 2 * scores,
+                "products": HALF * (width + products),
+                "full": HALF * width,
+            }
         gathered = 4 * FLOAT * shape.width * (tensor > 1)
         self.working = dense + 2 * scores + gathered
 
@@ -55,6 +65,8 @@ class MemoryModel:
         ]
         self.layer = 2 * sum(sizes) / tensor
         self.vocabulary, self.chunk = model.padded_vocab_size / tensor, kernels.logits_per_chunk
+        # The logits and their gradient.
+        self.logit = 2 * (HALF if kernels.reads_logits_once else FLOAT)
         self.head = 3 * FLOAT * self.vocabulary * shape.width
         owned = max(sizes) * -(-shape.layers // mesh.size)
         self.muon = 2 * self.gradients + 4 * owned if config.optimizer.name == "muon" else 0
@@ -62,7 +74,7 @@ class MemoryModel:
     def bytes(self, remat: Remat, micro_batch_size: int, micro_batches: int) -> int:
         tokens = micro_batch_size * self.tokens_per_row
         in_a_layer = self.layer + tokens * self.working
-        in_the_loss = self.head + 2 * FLOAT * min(self.chunk, tokens * self.vocabulary)
+        in_the_loss = self.head + self.logit * min(self.chunk, tokens * self.vocabulary)
         kept = self.layers * tokens * self.kept[remat]
         backward = min(2, micro_batches) * self.gradients + kept + max(in_a_layer, in_the_loss)
         batch = 4 * FLOAT * tokens * micro_batches

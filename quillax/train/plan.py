@@ -30,9 +30,9 @@ def count_steps(config: Config, model: Transformer, source_tokens: list[int]) ->
     if budget.tokens:
         return -(-budget.tokens // (budget.batch_size * context))
     if budget.flops:
-        return math.ceil(
-            budget.flops / flops_per_token(model, context) / (budget.batch_size * context)
-        )
+        frozen = config.optimizer.freeze_embeddings
+        per_token = flops_per_token(model, context, freeze_embeddings=frozen)
+        return math.ceil(budget.flops / per_token / (budget.batch_size * context))
     if not source_tokens:
         raise InputError("A budget in epochs needs data. Give --data, or another budget.")
     # An epoch of a mixture has as many tokens as its sources have together.
@@ -85,7 +85,8 @@ class Plan:
             # A scan's or a large model's small results cost about as much to keep as to redo.
             micro = _micro_batch_sizes(config, copies, device)[0]
             saving = memory.bytes("none", micro, 1) - memory.bytes("products", micro, 1)
-            del policies[: is_scanned(config.model) or saving > WORTH_SAVING_ON_A_CPU]
+            if is_scanned(config.model, model.kernels) or saving > WORTH_SAVING_ON_A_CPU:
+                policies.remove("none")
         options = [
             (remat, micro, -(-per_device // micro))
             for remat in policies
@@ -111,6 +112,7 @@ def _micro_batch_sizes(config: Config, copies: int, device: Device) -> list[int]
     per_device = -(-size // copies)
     tokens = device.micro_batch_tokens(config.model.width)
     largest = min(per_device, max(1, tokens // config.row_length))
-    # A size that leaves the last micro-batch part empty may waste a sixteenth of the work.
-    sizes = [n for n in range(largest, 0, -1) if -per_device % n <= per_device // 16]
-    return [asked] if asked else sizes
+    # For each number of micro-batches, the size that pads least. That may waste a sixteenth.
+    even = {-(-per_device // count) for count in range(1, per_device + 1)}
+    sizes = [n for n in even if n <= largest and -per_device % n <= per_device // 16]
+    return [asked] if asked else sorted(sizes, reverse=True)

@@ -107,16 +107,16 @@ def test_decoding_lowers_to_one_loop_over_narrow_weights(platform, precision):
         *arguments, vocabulary, 8
     )
     text = traced.lower(lowering_platforms=(platform,)).as_text()
-    products = [line for line in text.splitlines() if "dot_general" in line]
-    assert "stablehlo.while" in text and "callback" not in text
-    assert any(
-        {"int8": "64x32xi8", "bfloat16": "64x32xbf16"}[precision] in each for each in products
-    )
+    loop = next(line for line in text.splitlines() if "stablehlo.while" in line)
+    assert "callback" not in text
+    assert {"int8": "64x32xi8", "bfloat16": "64x32xbf16"}[precision] in loop
+    assert "<64x32xf32>" not in text
 
 
-def test_xla_knows_every_option_that_a_gpu_gets():
+@pytest.mark.parametrize("decodes", [False, True])
+def test_xla_knows_every_option_that_a_gpu_gets(decodes):
     options = runtime.compiler_options(
-        "gpu", tiny=False, once=False, decodes=True, deterministic=True
+        "gpu", tiny=False, once=False, decodes=decodes, deterministic=True
     )
     assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
     with pytest.raises(Exception, match="No such compile option"):
@@ -137,6 +137,13 @@ def test_float8_follows_the_loss_curve(tmp_path, text_file):
         fit(tmp_path / precision, text_file, train={"precision": precision})
     gaps = np.abs(np.array(losses(tmp_path / "float8")) - losses(tmp_path / "float32"))
     assert 1e-5 < gaps.max() < 0.05
+
+
+@pytest.mark.parametrize(("rows", "most"), [(512, 512), (500, 504), (67, 68)])
+def test_a_gpu_pads_no_more_rows_than_it_must(rows, most):
+    config = quillax.Config.from_preset("gpt2-124m", train={"batch_size": rows}, mesh={"data": 1})
+    size = quillax.Trainer(config, "unused").dry_run("h100").micro_batch_size
+    assert size > 32 and size * -(-rows // size) <= most
 
 
 def test_a_slower_kernel_is_announced():

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 
@@ -5,12 +7,15 @@ import quillax
 from quillax.model.kernels import int8, matmul
 
 
+@pytest.mark.parametrize(
+    "product", [functools.partial(int8.product, multiply=matmul.integers), int8.weight_only_product]
+)
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("inputs", [256, 96, 7])
-def test_a_product_is_close_to_the_exact_one(rows, inputs):
+def test_a_product_is_close_to_the_exact_one(product, rows, inputs):
     x, weight = (np.random.default_rng(n).normal(size=(n, inputs)) for n in (rows, 40))
     exact = x @ weight.T
-    error = int8.product(x, int8.quantized(weight), matmul.integers) - exact
+    error = product(x, int8.quantized(weight)) - exact
     assert 1e-4 < np.linalg.norm(error) / np.linalg.norm(exact) < 0.015
 
 

@@ -44,9 +44,9 @@ def test_less_memory_means_smaller_micro_batches_and_then_recomputation():
     assert plan(4).fits and plan(4).remat != "none"
     wide = quillax.Config.from_preset("gpt3-175b", mesh={"data": 4, "fsdp": 32, "tensor": 8})
     assert quillax.Trainer(wide, "unused").dry_run("h100").micro_batch_size * 2048 >= 2**14
-    small = quillax.Trainer(quillax.Config.from_preset("base-160m", mesh={"data": 1}), "unused")
+    small = quillax.Trainer(quillax.Config.from_preset("base-1b", mesh={"data": 1}), "unused")
     assert small.dry_run("h100").remat == "none"
-    assert small.dry_run("h200").micro_batch_size > small.dry_run("a100").micro_batch_size > 8
+    assert small.dry_run("h200").micro_batch_size > small.dry_run("a100").micro_batch_size > 4
 
 
 def test_epochs_are_counted_without_tokenizing(tmp_path, text_file):

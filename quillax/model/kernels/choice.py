@@ -11,8 +11,18 @@ from jaxtyping import Array, Float, Int
 
 from quillax import sharding
 from quillax.batch import UNSCORED
-from quillax.config import Config, InferencePrecision, ModelConfig
-from quillax.model.kernels import attention, cross_entropy, flash, float8, int8, matmul, runtime
+from quillax.config import Config, InferencePrecision, ModelConfig, Precision
+from quillax.model.kernels import (
+    attention,
+    bfloat16_activations,
+    cross_entropy,
+    flash,
+    float8,
+    int8,
+    matmul,
+    norm,
+    runtime,
+)
 from quillax.model.kernels.attention import Bias, Keys, Mask, Places, Queries
 from quillax.model.kernels.hardware import Device
 from quillax.model.kernels.matmul import Form
@@ -44,6 +54,8 @@ class Kernels:
     float8: bool = False
     """For the blocks' linear layers. The head, attention and Muon keep `precision`."""
     deterministic: bool = False
+    activations: Precision = "float32"
+    """The type of the residual stream, and of all else that is stored between matmuls."""
 
     @classmethod
     def tuned(
@@ -64,11 +76,29 @@ class Kernels:
     def for_training(cls, config: Config, mesh: AnyMesh, device: Device) -> "Kernels":
         asked = config.train.precision
         kernels = cls.tuned(config.model, mesh, device, "bfloat16" if asked == "float8" else asked)
-        return replace(kernels, float8=asked == "float8", deterministic=config.train.deterministic)
+        # A CPU would only convert bfloat16 activations back, and no TPU has run them.
+        is_narrow = device.platform == "gpu" and kernels.precision == "bfloat16"
+        return replace(
+            kernels,
+            float8=asked == "float8",
+            deterministic=config.train.deterministic,
+            activations="bfloat16" if is_narrow else "float32",
+        )
+
+    @property
+    def reads_logits_once(self) -> bool:
+        return self.activations == "bfloat16"
 
     @property
     def logits_per_chunk(self) -> int:
-        return 2**24 if self.platform == "cpu" else 2**28
+        if self.platform == "cpu":
+            return 2**24
+        return 2**30 if self.reads_logits_once else 2**28
+
+    @property
+    def most_unrolled_layers(self) -> int:
+        """On a GPU, a scan copies every activation that it saves, so more layers are unrolled."""
+        return 48 if self.platform == "gpu" else 12
 
     def describe(self, model: ModelConfig, length: int) -> str:
         """The choice for training on rows of this length, and why if it is not the fastest."""
@@ -112,6 +142,8 @@ class Kernels:
         """By default `a @ b.T`, over the last two axes."""
         streams = self.platform == "cpu" and form == "mk,nk" and a.shape[:-1] == (1,)
         if isinstance(b, int8.Quantized):
+            if self.platform == "gpu":
+                return int8.weight_only_product(a, b)
             return int8.product(a, b, matmul.streamed if streams else matmul.integers)
         if streams and b.dtype == self.precision:  # As `prepared` leaves a weight.
             return matmul.streamed(a.astype(b.dtype), b)
@@ -135,6 +167,23 @@ class Kernels:
             # Two split axes cannot merge into one without moving data.
             return jax.vmap(product, in_axes=(0, None))(x, weight)
         return product(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
+
+    def elementwise(self, function: Callable[..., Array], *inputs: Array) -> Array:
+        """`function(*inputs)`, computed in float32 and stored as an activation."""
+        if self.activations == "bfloat16":
+            return bfloat16_activations.elementwise(function, *inputs)
+        return function(*inputs)
+
+    def norm(self, x: Array, gain: Array, bias: Array | None, epsilon: float) -> Array:
+        """RMSNorm, or LayerNorm if there is a bias."""
+        if self.activations == "bfloat16":
+            return bfloat16_activations.norm(x.astype(jnp.bfloat16), gain, bias, epsilon)
+        return norm.reference(x, gain, bias, epsilon)
+
+    def add_bias(self, y: Array, bias: Array) -> Array:
+        if self.activations == "bfloat16":
+            return bfloat16_activations.add_bias(y, bias)
+        return y + bias
 
     def lookup(
         self, table: Float[Array, "vocabulary width"], ids: Int[Array, "batch sequence"]
@@ -217,6 +266,7 @@ class Kernels:
             vocabulary_axis=sharding.PLACEMENT["vocabulary"] if pieces > 1 else None,
             is_sparse=is_sparse,
             smoothing=smoothing,
+            single_pass=self.reads_logits_once,
         )
 
         def total(hidden: Array, head: Array, targets: Array) -> Array:

@@ -15,6 +15,9 @@ Hidden = Float[Array, "tokens width"]
 Head = Float[Array, "padded_vocabulary width"]
 Targets = Int[Array, "tokens"]
 
+LARGEST_TOTAL = 1e26
+"""A sum of exponentials that still leaves room in float32 for the matmuls that follow."""
+
 
 class Recipe(NamedTuple):
     vocab_size: int
@@ -26,6 +29,8 @@ class Recipe(NamedTuple):
     """Many tokens may be unscored, and the scored ones come first."""
     smoothing: float = 0.0
     """The share of each target that is spread evenly over the vocabulary."""
+    single_pass: bool = False
+    """In training, store the logits in 16 bits and read them once."""
 
 
 def reference(hidden: Hidden, head: Head, targets: Targets, recipe: Recipe) -> Array:
@@ -39,54 +44,90 @@ def reference(hidden: Hidden, head: Head, targets: Targets, recipe: Recipe) -> A
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def chunked(hidden: Hidden, head: Head, targets: Targets, recipe: Recipe) -> Array:
     """The same sum, holding only `recipe.logits_per_chunk` logits at once."""
+    recipe = recipe._replace(single_pass=False)
 
     def add(total: Array, chunk: tuple[Hidden, Targets]) -> tuple[Array, None]:
-        return total + _loss_and_slope(chunk[0], head, chunk[1], recipe)[0], None
+        return total + _chunk_loss(chunk[0], head, chunk[1], recipe)[0], None
 
     return _over_chunks(add, jnp.zeros(()), hidden, head, targets, recipe)[0]
 
 
 def _forward(hidden: Hidden, head: Head, targets: Targets, recipe: Recipe) -> tuple[Array, Any]:
-    # Both gradients are taken while a chunk's logits are at hand, so none is computed twice.
-    def add(sums: tuple[Array, Array], chunk: tuple[Hidden, Targets]) -> tuple[Any, Array]:
-        loss, slope = _loss_and_slope(chunk[0], head, chunk[1], recipe)
-        sums = sums[0] + loss, sums[1] + recipe.matmul(slope, chunk[0], "km,kn")
-        return sums, recipe.matmul(slope, head, "mk,kn")
-
-    zeros = jnp.zeros(()), jnp.zeros(head.shape)
-    (loss, d_head), d_hidden = _over_chunks(add, zeros, hidden, head, targets, recipe)
-    d_hidden = d_hidden.reshape(-1, hidden.shape[1])[: len(hidden)]
-    return loss, (d_hidden.astype(hidden.dtype), d_head.astype(head.dtype))
+    compute = functools.partial(_loss_and_gradients, hidden, head, targets)
+    result = compute(recipe)
+    if not recipe.single_pass:
+        return result
+    # The single pass overflows if a token's loss is above 60 nats. That is rare, so it is redone.
+    is_sound = jnp.isfinite(jax.lax.psum(result[0], recipe.vocabulary_axis or ()))
+    safe = recipe._replace(single_pass=False, logits_per_chunk=recipe.logits_per_chunk // 2)
+    return jax.lax.cond(is_sound, lambda: result, lambda: compute(safe))
 
 
-def _backward(recipe: Recipe, slopes: tuple[Array, Array], scale: Array) -> tuple[Any, ...]:
-    return *((slope * scale).astype(slope.dtype) for slope in slopes), None
+def _backward(recipe: Recipe, gradients: tuple[Array, Array], scale: Array) -> tuple[Any, ...]:
+    return *((gradient * scale).astype(gradient.dtype) for gradient in gradients), None
 
 
 chunked.defvjp(_forward, _backward)
 
 
-def _loss_and_slope(
+def _loss_and_gradients(
     hidden: Hidden, head: Head, targets: Targets, recipe: Recipe
-) -> tuple[Array, Array]:
-    """The summed loss, and its derivative by the logits: softmax - one_hot."""
+) -> tuple[Array, tuple[Hidden, Head]]:
+    """Both gradients are taken while a chunk's logits are at hand, so none is computed twice."""
+
+    def add(sums: tuple[Array, Array], chunk: tuple[Hidden, Targets]) -> tuple[Any, Array]:
+        loss, d_logits, scales = _chunk_loss(chunk[0], head, chunk[1], recipe)
+        d_head = recipe.matmul(d_logits, scales * chunk[0], "km,kn")
+        d_hidden = scales * recipe.matmul(d_logits, head, "mk,kn")
+        return (sums[0] + loss, sums[1] + d_head), d_hidden.astype(hidden.dtype)
+
+    zeros = jnp.zeros(()), jnp.zeros(head.shape)
+    (loss, d_head), d_hidden = _over_chunks(add, zeros, hidden, head, targets, recipe)
+    return loss, (d_hidden.reshape(-1, hidden.shape[1])[: len(hidden)], d_head.astype(head.dtype))
+
+
+def _chunk_loss(
+    hidden: Hidden, head: Head, targets: Targets, recipe: Recipe
+) -> tuple[Array, Float[Array, "tokens padded_vocabulary"], Float[Array, "tokens 1"]]:
+    """The summed loss, and its gradient by the logits, softmax - one_hot, as two factors.
+
+    The second factor is the softmax's 1 / sum, which is cheaper to apply to the hidden states.
+    """
     axis = recipe.vocabulary_axis or ()
     first = jax.lax.axis_index(axis) * _rows(head) if axis else 0
     columns, targets = first + jnp.arange(_rows(head)), targets[:, None]
-    logits = recipe.matmul(hidden, head)
+    is_scored, is_here = targets != UNSCORED, (targets >= first) & (targets < first + _rows(head))
+    at_target = jnp.arange(len(targets))[:, None], targets - first
+
+    if recipe.single_pass:  # float16 has eight times bfloat16's precision, and range enough.
+        logits = hidden.astype(jnp.float16) @ head.astype(jnp.float16).T
+    else:
+        logits = recipe.matmul(hidden, head)
+    picked = logits.at[at_target].get(mode="clip").astype(jnp.float32)
+    picked = jax.lax.psum(jnp.where(is_here, picked, 0), axis)
+    logits = logits.astype(jnp.float32)
     if axis or recipe.vocab_size < _rows(head):
         logits = jnp.where(columns < recipe.vocab_size, logits, -1e30)
-    logits -= jax.lax.pmax(logits.max(axis=1, keepdims=True), axis)
-    odds = jnp.exp(logits)
-    total = jax.lax.psum(odds.sum(axis=1, keepdims=True), axis)
-    is_here = (targets >= first) & (targets < first + _rows(head))
-    losses = jnp.log(total) - jnp.take_along_axis(logits, targets - first, axis=1, mode="clip")
-    loss, slope = jnp.sum(losses, where=is_here), odds / total - (columns == targets)
+
+    # Any shift leaves the softmax as it is. The largest logit is safe, but takes a pass to find.
+    shift = picked if recipe.single_pass else jax.lax.pmax(logits.max(1, keepdims=True), axis)
+    exponentials = jnp.where(is_scored, jnp.exp(logits - shift), 0)
+    total = jnp.where(is_scored, jax.lax.psum(exponentials.sum(1, keepdims=True), axis), 1)
+    losses = jnp.log(total) + (shift - picked)
+    loss = jnp.sum(jnp.where(total > LARGEST_TOTAL, jnp.inf, losses), where=is_here)
+
+    if recipe.single_pass:  # Written in place, where the target's exponential is 1.
+        entries = exponentials.astype(jnp.bfloat16).at[at_target]
+        corrected = (1 - total).astype(jnp.bfloat16)
+        d_logits = entries.set(corrected, mode="drop", wrap_negative_indices=False)
+    else:
+        d_logits = exponentials - jnp.where(columns == targets, total, 0)
     if recipe.smoothing:
         moved = (columns == targets) - (columns < recipe.vocab_size) / recipe.vocab_size
-        moved *= recipe.smoothing * (targets != UNSCORED)
-        loss, slope = loss + jnp.sum(moved * (logits - jnp.log(total))), slope + moved
-    return loss, jnp.where(targets != UNSCORED, slope, 0)
+        moved = jnp.where(is_scored, recipe.smoothing * moved, 0)
+        loss += jnp.sum(moved * (logits - shift - jnp.log(total)))
+        d_logits += total * moved
+    return loss, d_logits, 1 / total
 
 
 def _rows(head: Any) -> int:
@@ -102,7 +143,9 @@ def _over_chunks(
     targets: Targets,
     recipe: Recipe,
 ) -> Any:
-    chunks = min(len(hidden), -(-len(hidden) * _rows(head) // recipe.logits_per_chunk))
+    fewest = min(len(hidden), -(-len(hidden) * _rows(head) // recipe.logits_per_chunk))
+    # A count that divides the tokens needs no padding, and keeps the matmuls' tiles full.
+    chunks = next((n for n in range(fewest, 2 * fewest) if len(hidden) % n == 0), fewest)
     spare = -len(hidden) % chunks
     hidden = jnp.pad(hidden, ((0, spare), (0, 0))).reshape(chunks, -1, hidden.shape[1])
     targets = jnp.pad(targets, (0, spare), constant_values=UNSCORED).reshape(chunks, -1)

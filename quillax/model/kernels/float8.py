@@ -1,4 +1,4 @@
-"""Matrix products in 8-bit floats, for training. Each tensor is scaled by its largest value."""
+"""Matmuls in 8-bit floats, for training. Each tensor is scaled by its largest value."""
 
 from typing import NamedTuple
 
@@ -14,18 +14,20 @@ class _Scaled(NamedTuple):
     @classmethod
     def of(cls, x: Array, dtype: jax.typing.DTypeLike) -> "_Scaled":
         x, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
-        scale = jnp.maximum(jnp.abs(x).max(), 1e-30) / largest
-        return cls((x / scale).clip(-largest, largest).astype(dtype), scale)
+        # Rounded now, since it is applied in bfloat16.
+        scale = (jnp.maximum(jnp.abs(x).max(), 1e-30) / largest).astype(jnp.bfloat16)
+        scaled = x * (1 / scale.astype(jnp.float32))
+        return cls(scaled.clip(-largest, largest).astype(dtype), scale)
 
 
-def _product(spec: str, a: _Scaled, b: _Scaled) -> Array:
-    # XLA turns a product of two widened, scaled operands into one cuBLASLt call.
-    left, right = (each.values.astype(jnp.float32) * each.scale for each in (a, b))
-    return jnp.einsum(spec, left, right)
+def _matmul(spec: str, a: _Scaled, b: _Scaled, precision: str | None = None) -> Array:
+    # XLA turns a matmul of two widened, scaled operands into one float8 cuBLASLt call.
+    left, right = (each.values.astype(jnp.bfloat16) * each.scale for each in (a, b))
+    return jnp.einsum(spec, left, right, precision=precision)
 
 
 def product(x: Float[Array, "m k"], weight: Float[Array, "n k"]) -> Float[Array, "m n"]:
-    return _differentiable(x.astype(jnp.float32), weight.astype(jnp.float32)).astype(jnp.bfloat16)
+    return _differentiable(x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16))
 
 
 @jax.custom_vjp
@@ -35,13 +37,13 @@ def _differentiable(x: Array, weight: Array) -> Array:
 
 def _forward(x: Array, weight: Array) -> tuple[Array, tuple[_Scaled, _Scaled]]:
     saved = _Scaled.of(x, jnp.float8_e4m3fn), _Scaled.of(weight, jnp.float8_e4m3fn)
-    return _product("mk,nk->mn", *saved), saved
+    return _matmul("mk,nk->mn", *saved), saved
 
 
 def _backward(saved: tuple[_Scaled, _Scaled], gradient: Array) -> tuple[Array, Array]:
     # Gradients need range more than they need digits.
-    (x, weight), slope = saved, _Scaled.of(gradient, jnp.float8_e5m2)
-    return _product("mn,nk->mk", slope, weight), _product("mn,mk->nk", slope, x)
+    (x, weight), dy = saved, _Scaled.of(gradient, jnp.float8_e5m2)
+    return _matmul("mn,nk->mk", dy, weight), _matmul("mn,mk->nk", dy, x, "highest")
 
 
 _differentiable.defvjp(_forward, _backward)

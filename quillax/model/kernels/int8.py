@@ -1,40 +1,61 @@
 """Matrix products in 8-bit integers, for inference.
 
 A few channels of a real model's activations are hundreds of times the rest, and would take the
-whole range. So both sides are first turned by the same orthogonal matrix, which leaves the product
+whole range. So both sides are first rotated by the same orthogonal matrix, which leaves the product
 as it was and spreads each outlier over a block of channels (QuaRot; Ashkboos et al. 2024).
 """
 
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int8
 
+from quillax.model.kernels import matmul
+
 BLOCK = 64
 
 
 class Quantized(NamedTuple):
-    """A turned matrix, which is `values * scales[:, None]`."""
+    """A rotated matrix, which is `values * scales[:, None]`."""
 
     values: Int8[Array, "rows inputs"]
     scales: Float[Array, " rows"]
 
 
+def _hadamard(channels: int, library: ModuleType) -> Float[Array, "block block"]:
+    """The rotation of one block. `library` is `np` for a constant, or `jnp` to compute it."""
+    size = math.gcd(BLOCK, channels)
+    index = library.arange(size)
+    is_negative = library.bitwise_count(index[:, None] & index) % 2
+    return library.where(is_negative, -(size**-0.5), size**-0.5).astype(np.float32)
+
+
 def quantized(matrix: Float[Array, "rows inputs"]) -> Quantized:
-    size = math.gcd(BLOCK, matrix.shape[1])
-    hadamard = (-1.0) ** np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) / size**0.5
-    blocks = matrix.astype(jnp.float32).reshape(-1, size)
-    turned = (blocks @ hadamard.astype(np.float32)).reshape(matrix.shape)
-    scales = jnp.maximum(jnp.abs(turned).max(axis=1) / 127, 1e-30)
-    return Quantized(jnp.round(turned / scales[:, None]).astype(jnp.int8), scales)
+    hadamard = _hadamard(matrix.shape[1], np)
+    blocks = matrix.astype(jnp.float32).reshape(-1, len(hadamard))
+    rotated = (blocks @ hadamard).reshape(matrix.shape)
+    scales = jnp.maximum(jnp.abs(rotated).max(axis=1) / 127, 1e-30)
+    return Quantized(jnp.round(rotated / scales[:, None]).astype(jnp.int8), scales)
+
+
+def weight_only_product(
+    x: Float[Array, "rows inputs"], weight: Quantized
+) -> Float[Array, "rows outputs"]:
+    """`x` stays in bfloat16, since on a GPU quantizing it would take three more kernels."""
+    # As a sum with no constant, the rotation fuses with the norm before it, and XLA computes it
+    # once for the queries, keys and values.
+    hadamard = _hadamard(x.shape[1], jnp)
+    rotated = jnp.sum(x.reshape(-1, 1, len(hadamard)) * hadamard, axis=2).reshape(x.shape)
+    return matmul.bfloat16(rotated, weight.values, result=jnp.float32) * weight.scales
 
 
 def product(
-    x: Float[Array, "rows inputs"], weight: Quantized, matmul: Callable[[Array, Array], Array]
+    x: Float[Array, "rows inputs"], weight: Quantized, multiply: Callable[[Array, Array], Array]
 ) -> Float[Array, "rows outputs"]:
     """Each row has its own scale, so it does not depend on the others."""
     values, scales = quantized(x)
-    return matmul(values, weight.values) * scales[:, None] * weight.scales
+    return multiply(values, weight.values) * scales[:, None] * weight.scales

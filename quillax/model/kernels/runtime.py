@@ -25,13 +25,7 @@ def compiler_options(
     platform: str, *, tiny: bool, once: bool, decodes: bool, deterministic: bool
 ) -> dict[str, Any]:
     if platform == "gpu":
-        # Collectives overlap with compute, and a whole loop of decoding is one CUDA graph.
-        graphs = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
-        return {
-            "xla_gpu_enable_latency_hiding_scheduler": True,
-            **({"xla_gpu_enable_command_buffer": graphs} if decodes else {}),
-            **({"xla_gpu_exclude_nondeterministic_ops": True} if deterministic else {}),
-        }
+        return _gpu_options(decodes=decodes, deterministic=deterministic)
     if platform != "cpu":
         return {}
     # Higher levels take up to five times as long to compile, and run no faster.
@@ -47,6 +41,25 @@ def compiler_options(
         kinds = (f"LIBRARY_FUSION_TYPE_{kind}" for kind in ("INDIVIDUAL_DOT", "REDUCE", "ELTWISE"))
         options["xla_cpu_experimental_ynn_fusion_type"] = ",".join(kinds)
         options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
+    return options
+
+
+def _gpu_options(*, decodes: bool, deterministic: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "xla_gpu_enable_latency_hiding_scheduler": True,  # Collectives overlap with compute.
+        # Merging matmuls that share an input costs copies of their operands and results.
+        "xla_gpu_dot_merger_threshold_mb": 0,
+    }
+    if decodes:  # A whole loop of decoding is one CUDA graph.
+        graphs = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
+        options["xla_gpu_enable_command_buffer"] = graphs
+    else:
+        # cuBLAS is as fast on large matmuls, has float8, and saves most of the autotuning.
+        options["xla_gpu_enable_triton_gemm"] = False
+        # Otherwise XLA skips conversions to bfloat16, and stores float32 in their place.
+        options["xla_allow_excess_precision"] = False
+    if deterministic:
+        options["xla_gpu_exclude_nondeterministic_ops"] = True
     return options
 
 
