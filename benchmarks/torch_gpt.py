@@ -12,7 +12,6 @@ import statistics
 import time
 from pathlib import Path
 
-import numpy
 import torch
 import transformers
 
@@ -80,62 +79,6 @@ def throughput(flags):
     return {"tokens_per_second": rows[:, 1:].numel() / statistics.median(times[1:])}
 
 
-def timed(flags):
-    """llm.c's recipe for GPT-2 124M, with a schedule that follows the clock."""
-    shape = json.loads(flags.shape)
-    rows, pieces = shape["rows"]
-    train, held_out = (
-        torch.from_numpy(numpy.fromfile(f"{flags.text}/{name}.bin", "uint16").astype("int32")).to(
-            DEVICE
-        )
-        for name in ("train", "val")
-    )
-    config = transformers.GPT2Config(vocab_size=50_304, **NO_DROPOUT)
-    model = transformers.GPT2LMHeadModel(config).to(DEVICE)
-    optimizer = torch.optim.AdamW(decay_groups(model), betas=(0.9, 0.95), fused=True)
-    windows, compiled = train.unfold(0, 1025, 1024), torch.compile(loss, disable=DEVICE == "cpu")
-
-    def accumulate():
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE != "cpu"):
-            value = compiled(model, windows[torch.randint(len(windows), (rows,))].long())
-        (value / pieces).backward()
-        return value
-
-    accumulate().item()  # Compiles.
-    started, steps = time.perf_counter(), 0
-    while (done := (time.perf_counter() - started) / flags.seconds) < 1:
-        optimizer.zero_grad()
-        [accumulate() for _ in range(pieces)][-1].item()
-        for group in optimizer.param_groups:
-            group["lr"] = shape["rate"] * min(done / 0.035, (1 + math.cos(math.pi * done)) / 2)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        steps += 1
-
-    # As Quillax scores: each document alone, in windows, after its end-of-text token.
-    nats = count = 0
-    starts = (held_out == shape["end"]).nonzero()[:, 0].tolist()
-    with torch.no_grad():
-        for document in held_out.long().tensor_split(starts):
-            for at in range(0, len(document) - 1, 1024):
-                size = len(window := document[at : at + 1025]) - 1
-                nats, count = nats + size * loss(model, window[None]).item(), count + size
-    return {"val_loss": nats / count, "steps": steps}
-
-
-def decode(flags):
-    shape, rates = json.loads(flags.shape), {}
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).eval()
-    model.to(DEVICE, torch.float32 if DEVICE == "cpu" else torch.bfloat16)
-    lengths = {"min_new_tokens": shape["new"], "max_new_tokens": shape["new"], "pad_token_id": 0}
-    for rows in shape["sequences"] * 2:  # The first round warms up.
-        prompts = torch.randint(1, 256, (rows, shape["prompt"]), device=DEVICE)
-        started = time.perf_counter()
-        model.generate(prompts, do_sample=False, **lengths).cpu()
-        rates[rows] = rows * shape["new"] / (time.perf_counter() - started)
-    return rates
-
-
 def decay_groups(model):
     return [
         {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": rate}
@@ -160,7 +103,7 @@ def train_step(model, optimizer, rows, bfloat16=False, loss=loss):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    jobs = {job.__name__: job for job in (race, throughput, timed, decode)}
+    jobs = {job.__name__: job for job in (race, throughput)}
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--text")
     parser.add_argument("--shape")

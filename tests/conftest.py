@@ -1,11 +1,16 @@
 import logging
+import math
 import os
 
 import pytest
 from hypothesis import settings
 
 # Before JAX is imported. Child processes get one device unless a test asks for more.
-os.environ["JAX_PLATFORMS"] = "cpu"
+ON_GPU = bool(os.environ.get("QUILLAX_TEST_GPU"))
+os.environ["JAX_PLATFORMS"] = "cuda,cpu" if ON_GPU else "cpu"
+if ON_GPU:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Workers and children share the GPU.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # The references need true float32.
 os.environ.setdefault("QUILLAX_TEST_DEVICES", "8")
 os.environ["XLA_FLAGS"] = (
     "--xla_force_host_platform_device_count=" + os.environ["QUILLAX_TEST_DEVICES"]
@@ -23,6 +28,23 @@ def private_cache(tmp_path_factory, worker_id):
     from quillax.model.kernels import set_up
 
     set_up()
+
+
+@pytest.fixture(autouse=ON_GPU)
+def gpus_at_hand(monkeypatch):
+    """Only CPU devices can be simulated, so a test that needs more GPUs is skipped."""
+    import jax
+
+    from quillax import sharding
+
+    make_mesh = sharding.make_mesh
+
+    def make_or_skip(shape=(1, 1, 1, 1), **options):
+        if math.prod(shape) > jax.device_count():
+            pytest.skip(f"It needs {math.prod(shape)} devices.")
+        return make_mesh(shape, **options)
+
+    monkeypatch.setattr(sharding, "make_mesh", make_or_skip)
 
 
 @pytest.fixture(scope="session")

@@ -1,42 +1,47 @@
-"""Decoding on random weights: as a share of memory bandwidth, and beside transformers' GPT-2."""
+"""Decoding on random weights: 8B against memory bandwidth, and 124M beside transformers."""
 
-import argparse
-import json
 import os
-import subprocess
-import sys
 import time
-from pathlib import Path
 
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+from harness import TOY_MODEL, make_parser, run_bench, run_peer
+
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The other processes need the device too.
 
 import jax
 
-from quillax import Config, bench
+from quillax import bench
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--torch-python", default=sys.executable, help="Has torch and transformers.")
-parser.add_argument("--large", default="llama-8b", help="The preset to hold against bandwidth.")
-parser.add_argument("--sequences", type=int, nargs="+", default=[1, 64])
-flags = parser.parse_args()
+flags = make_parser(__doc__).parse_args()
+shape = TOY_MODEL if flags.toy else {}
 
-peer = [flags.torch_python, Path(__file__).parents[1] / "torch_gpt.py", "decode"]
-shape = {"sequences": flags.sequences, "prompt": bench.PROMPT, "new": bench.NEW_TOKENS}
-theirs = json.loads(subprocess.check_output([*peer, "--shape", json.dumps(shape)]))
-ours = bench.decoding(Config.from_preset("gpt2-124m"), None, tuple(flags.sequences))
-for rows, rate in ours.decode_tokens_per_second.items():
-    print(
-        f"124M, {rows} at once: {rate:,.0f} tokens/s, {rate / theirs[str(rows)]:.2f} x transformers"
-    )
 
-values = jax.random.uniform(jax.random.key(0), (2**28,))
-values.sum().block_until_ready()
-started = time.perf_counter()
-jax.block_until_ready([values.sum() for _ in range(20)])
-bandwidth = 20 * values.nbytes / (time.perf_counter() - started)
+def memory_bandwidth():
+    """Bytes a second that a plain sum reads."""
+    values = jax.random.uniform(jax.random.key(0), (2**20 if flags.toy else 2**30,))
+    values.sum().block_until_ready()
+    started = time.perf_counter()
+    jax.block_until_ready([values.sum() for _ in range(50)])
+    return 50 * values.nbytes / (time.perf_counter() - started)
+
+
+bandwidth = memory_bandwidth()
+print(f"{jax.devices()[0].device_kind} reads {bandwidth / 1e9:,.0f} GB/s", flush=True)
 for precision in "bfloat16", "int8":
-    found = bench.decoding(Config.from_preset(flags.large), precision, (1,))
-    print(
-        f"{flags.large}, {precision}: {found.decode_tokens_per_second[1]:,.1f} tokens/s, "
-        f"{found.decode_bytes_per_second / bandwidth:.0%} of {bandwidth / 1e9:,.0f} GB/s"
+    found = run_bench(
+        flags, "llama-8b", "--only=decode", f"--precision={precision}", "--sequences=1"
     )
+    rate, share = (
+        found["decode_tokens_per_second"]["1"],
+        found["decode_bytes_per_second"] / bandwidth,
+    )
+    print(f"llama-8b, {precision}: {rate:,.1f} tokens/s, {share:.1%} of the bandwidth", flush=True)
+
+counts = [2] if flags.toy else [1, 64]
+found = run_bench(flags, "gpt2-124m", "--only=decode", "--sequences", *counts)
+for count in counts:
+    rate = found["decode_tokens_per_second"][str(count)]
+    print(f"gpt2-124m, {count} at once: {rate:,.0f} tokens/s", flush=True)
+    for cache in "dynamic", "static":
+        lengths = {"sequences": count, "prompt": bench.PROMPT, "new_tokens": bench.NEW_TOKENS}
+        peer = run_peer(flags, "decoding", shape=shape, cache=cache, **lengths)["tokens_per_second"]
+        print(f"  {rate / peer:.2f} x transformers with a {cache} cache ({peer:,.0f})", flush=True)

@@ -1,63 +1,54 @@
-"""GPT-2 124M in PyTorch for a fixed time, then the default recipe, on the same source code.
+"""GPT-2 124M in PyTorch for a fixed time, then the default recipe to the same loss on that corpus.
 
-Each call tries one of the peer's rates. Flags that are not listed here go to `quillax train`.
+Flags that are not listed here go to `quillax train`.
 """
 
-import argparse
-import json
-import subprocess
-import sys
-import sysconfig
 import tempfile
-from pathlib import Path
+import time
 
-import numpy as np
+from harness import TOY_MODEL, make_parser, model_flags, run_peer, run_quillax
+from source_corpus import data_flags, write_corpus
 
-import quillax
-from quillax.data.corpus import open_tokens
 
-parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-parser.add_argument("--torch-python", default=sys.executable, help="Has torch and transformers.")
-parser.add_argument("--folder", type=Path, default=sysconfig.get_path("purelib"))
-parser.add_argument("--rate", type=float, default=6e-4, help="The peer's.")
-parser.add_argument("--seconds", type=int, default=240, help="The peer's. 0 leaves it out.")
-parser.add_argument("--rows", type=int, nargs=2, default=[64, 8], help="At once, and times a step.")
-parser.add_argument("--held-out", type=int, default=2**18)
-flags, extra = parser.parse_known_args()
+def main():
+    parser = make_parser(__doc__)
+    parser.add_argument("--corpus", help="A folder in which to keep the tokens between calls.")
+    parser.add_argument("--seconds", type=int, default=240, help="The peer's, at most.")
+    parser.add_argument("--rate", type=float, default=1e-3, help="The peer's learning rate.")
+    parser.add_argument("--rows", type=int, default=32, help="Each side's batch size.")
+    parser.add_argument("--share", type=float, default=0.3, help="Of the peer's tokens, at first.")
+    parser.add_argument("--tries", type=int, default=2, help="Runs, each shorter if the last won.")
+    flags, extra = parser.parse_known_args()
+    shape = TOY_MODEL if flags.toy else {}
 
-with tempfile.TemporaryDirectory() as scratch:
-    texts = {path.read_text("utf-8", "replace") for path in flags.folder.rglob("*.py")}
-    shuffled = np.random.default_rng(0).permutation(np.array(sorted(texts), object))
-    with open(f"{scratch}/code.jsonl", "w") as file:
-        file.writelines(json.dumps({"text": text}) + "\n" for text in shuffled)
-    data = quillax.DataConfig(paths=f"{scratch}/code.jsonl")
-    tokenizer = quillax.train_tokenizer(f"{scratch}/bpe.json", data, 50_257, 10**8)
-    ids = np.concatenate([*open_tokens(data.paths, data, tokenizer).blocks()]).astype(np.uint16)
-    ids[: -flags.held_out].tofile(f"{scratch}/train.bin")
-    ids[-flags.held_out :].tofile(f"{scratch}/val.bin")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = flags.corpus or scratch
+        tokenizer = write_corpus(folder, shape.get("vocab_size", 50_257), is_toy=flags.toy)
+        recipe = {"rows": flags.rows, "rate": flags.rate, "seconds": flags.seconds}
+        corpus = {"folder": folder, "end_of_text": tokenizer.end_of_text}
+        started = time.perf_counter()
+        peer = run_peer(flags, "timed_run", shape=shape, **corpus, **recipe)
+        print("PyTorch:", described(peer, started), flush=True)
 
-    if flags.seconds:
-        peer = [flags.torch_python, Path(__file__).parents[1] / "torch_gpt.py", "timed"]
-        shape = json.dumps({"rate": flags.rate, "rows": flags.rows, "end": tokenizer.end_of_text})
-        options = "--text", scratch, "--shape", shape, "--seconds", str(flags.seconds)
-        print("PyTorch:", subprocess.check_output([*peer, *options], text=True), end="")
-    ours = [
-        sys.executable,
-        "-m",
-        "quillax",
-        "train",
-        f"{scratch}/run",
-        "--preset=base-160m",
-        "--json",
-    ]
-    ours += [
-        "--data",
-        f"{scratch}/train.bin",
-        f"{scratch}/val.bin",
-        f"--data.tokenizer={scratch}/bpe.json",
-    ]
-    result = json.loads(
-        subprocess.check_output([*ours, "--train.batch-size=128", "--train.tokens=3e7", *extra])
+        tokens = flags.share * peer["tokens"]
+        options = "--preset=base-160m", *data_flags(folder), *model_flags(shape)
+        for attempt in range(flags.tries):
+            budget = f"--train.batch-size={flags.rows}", f"--train.tokens={round(tokens)}"
+            started = time.perf_counter()
+            ours = run_quillax("train", f"{scratch}/{attempt}", *options, *budget, *extra)
+            ours["seconds"] = ours["tokens"] / ours["tokens_per_second"]
+            has_won = ours["val_loss"] <= peer["val_loss"]
+            verdict = f"{peer['seconds'] / ours['seconds']:.2f} x sooner" if has_won else "short"
+            print(f"Quillax: {described(ours, started)}: {verdict}", flush=True)
+            tokens *= 0.7 if has_won else 1.4
+
+
+def described(run, started):
+    return (
+        f"loss {run['val_loss']:.4f} after {run['tokens']:,} tokens and {run['seconds']:.1f} s of "
+        f"steps ({time.perf_counter() - started:.0f} s in all)"
     )
-    seconds = result["tokens"] / result["tokens_per_second"]
-    print(f"Quillax: val_loss {result['val_loss']:.4f} after {seconds:.1f} s of steps")
+
+
+if __name__ == "__main__":
+    main()
