@@ -1,10 +1,12 @@
 """Many runs from one command. They share one process, and so their data and their programs."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 from upath import UPath
 
 from quillax.config import ClusterConfig, Config
@@ -28,6 +30,8 @@ Row = dict[str, Any]
 _ALONE = ClusterConfig(num_processes=1)
 # A small cell would spend as long on these as on training.
 _AT_THE_END = {"eval_every": 10**12, "save_every": 10**12}
+# JAX keeps about 20 MB of traces for each shape of run, long after its programs have gone.
+SHAPES_KEPT = 32
 
 
 @dataclass(frozen=True)
@@ -99,8 +103,10 @@ class Sweep:
             mark_folder(folder / SWEEP_MARKER)
 
         rows: list[Row] = []
+        shapes: set[Hashable] = set()
         for number, task in chosen:
             for cell in task:
+                _bound_jax_caches(shapes, cell.config)
                 log.info(
                     f"Run {len(rows) + 1} of {sum(len(each) for _, each in chosen)}: {cell.name}"
                 )
@@ -141,3 +147,13 @@ class Sweep:
 
     def _path(self, cell: Cell) -> UPath:
         return as_path(self.folder) / cell.name
+
+
+def _bound_jax_caches(shapes: set[Hashable], config: Config) -> None:
+    """Add this run's shape to those that have been traced, and forget them if they are many."""
+    shape = config.model, config.optimizer.without_schedule(), config.train.batch_size
+    if shape not in shapes and len(shapes) >= SHAPES_KEPT:
+        jax.clear_caches()
+        gc.collect()
+        shapes.clear()
+    shapes.add(shape)

@@ -4,9 +4,11 @@ import threading
 from unittest import mock
 
 import jax
+import pytest
 
 import quillax
 from quillax.data.corpus import Corpus
+from quillax.scaling import sweep
 from tests.helpers import TOY
 
 
@@ -20,6 +22,7 @@ def test_nothing_leaks_from_cell_to_cell(tmp_path, text_file):
 
     train, held, threads = quillax.Sweep._train, [], []
     settings = [TOY, {"data": {"paths": text_file}, "train": {"steps": 2}}]
+    gc.collect()
     gc.disable()  # The command collects so rarely that hundreds of cells pass in between.
     try:
         with mock.patch.object(quillax.Sweep, "_train", count):
@@ -27,3 +30,21 @@ def test_nothing_leaks_from_cell_to_cell(tmp_path, text_file):
     finally:
         gc.enable()
     assert held[-1] == held[1] and threads[-1] <= threads[1] + 2
+
+
+@pytest.mark.slow
+def test_the_traces_of_many_shapes_do_not_pile_up(tmp_path, text_file):
+    def count(*arguments):
+        row = train(*arguments)
+        gc.collect()
+        objects.append(len(gc.get_objects()))
+        return row
+
+    train, objects = quillax.Sweep._train, []
+    settings = [TOY, {"data": {"paths": text_file}, "train": {"steps": 1}, "model": {"layers": 1}}]
+    with (
+        mock.patch.object(quillax.Sweep, "_train", count),
+        mock.patch.object(sweep, "SHAPES_KEPT", 2),
+    ):
+        quillax.Sweep(tmp_path, settings, {"model.mlp-ratio": [1, 2, 3]}).run()
+    assert objects[2] < objects[1]
