@@ -132,7 +132,7 @@ def file_sizes(folder: UPath) -> dict[str, int]:
         if path.is_dir() and not path.is_symlink():
             sizes |= {f"{name}/{below}": size for below, size in file_sizes(path).items()}
         else:
-            sizes[name] = os.lstat(path.path).st_size
+            sizes[name] = path.stat().st_size
     return sizes
 
 

@@ -69,8 +69,9 @@ class Checkpoints:
         try:
             return chosen, self._verified(chosen, like)
         except QuillaxError as error:
-            if step is None and is_local_to_host(like) and chosen not in self.run.saved_steps():
-                return self.restore(like)  # A running job has pruned it meanwhile.
+            newest = max(self.run.saved_steps(), default=chosen)
+            if step is None and is_local_to_host(like) and newest > chosen:
+                return self.restore(like)  # A running job has saved again, and may have pruned it.
             if not isinstance(error, DamageError):
                 raise
             raise DamageError(self._damage_message(chosen, error)) from None

@@ -16,9 +16,9 @@ def altered_file(folder: UPath, record: CheckpointRecord) -> str | None:
     """How the files differ from the record's list, if they do."""
     found = describe_files(folder)
     for name, saved in record.files.items():
-        if name not in found:
+        if name not in found and not (folder / name).exists():  # It may lie behind a link.
             return f"{name} is missing"
-        if found[name] != saved:
+        if found.get(name, saved) != saved:
             return f"{name} has changed since it was saved"
     return None
 

@@ -48,9 +48,10 @@ def read_verified(checkpoints: UPath, step: int, like: Tree, identity: str | Non
         return tree
 
     proof = None
-    # If the files cannot even be examined, nothing is proven.
-    with contextlib.suppress(Exception):
+    try:
         proof = _proof_of_damage(checkpoints, record, failure, lists=alone or cluster.is_first())
+    except Exception as error:  # The files cannot even be examined, which Orbax says less clearly.
+        failure = error
     if vote(proof is not None)[0]:
         raise DamageError(proof or "another host found damage in its part")
     if failure and (isinstance(failure, InputError) or is_out_of_memory(failure)):

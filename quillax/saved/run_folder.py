@@ -206,6 +206,12 @@ class RunFolder:
             raise InputError(f"{self.path} has no checkpoint yet. Train it first.")
         if step is not None and step not in steps:
             raise InputError(f"{self.path} has no step {step}. It keeps {str(steps)[1:-1]}.")
+        if step is None and (result := self.result()) and result.step > steps[-1]:
+            raise InputError(
+                f"{self.path} finished at step {result.step}, but that checkpoint is missing. "
+                f"Restore it, or add --rewind {steps[-1]} to the run's own command. To use step "
+                f"{steps[-1]} as it is, move result.json away."
+            )
         return steps[-1] if step is None else step
 
     def newest_good_step(self, before: float = float("inf")) -> str:

@@ -91,7 +91,8 @@ def estimate(preflight: Preflight, device_name: str | None = None) -> Estimate:
 
 def _exact(preflight: Preflight, kernels: Kernels) -> _Outline:
     """From the data, opened as the run would open it."""
-    corpus = preflight.open_corpus()
+    # Hashing token files takes a pass over them, and a new run has nothing to compare with.
+    corpus = preflight.open_corpus(verify=preflight.earlier is not None)
     run, model = preflight.run_on(corpus, kernels)
     epochs = Batches(corpus, run.config, run.history.position).epochs(run.steps)
     names = (source.name for source in corpus.sources)

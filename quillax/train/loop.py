@@ -124,21 +124,20 @@ class Loop:
 
                 signal_number, overdue, failed = agreed()
                 stopping = bool(signal_number or failed)
-                self.save_due |= is_last or stopping or bool(overdue) or settings.saves_at(step)
+                self.save_due |= bool(overdue) or settings.saves_at(step)
                 validating = not stopping and (is_last or step % settings.eval_every == 0)
                 # When a step finishes differs between hosts, so only a lone one may act on it.
                 is_ready = jax.process_count() == 1 and unread.is_done
-                if self.save_due or validating or is_ready:
+                if self.save_due or stopping or validating or is_ready:
                     row, unread = monitor.read(unread, report), None
-                    is_sound = self._is_sound(step, must_know=is_last or stopping)
-                    if is_last and not is_sound:
+                    if is_last and not self._weights_are_sound(step):
                         raise monitor.diverged(row)
                     if validating:
                         signal_number = self._validate_into(row)
                     self._write(row, always=validating or is_last)
                     if validating:
                         failed = cluster.vote(self._fault_status)[0]
-                    if is_sound and (self.save_due or signal_number or failed):
+                    if is_last or self._should_save(step, stopping=bool(signal_number or failed)):
                         self._save(step)
                 if signal_number or failed:
                     raise self._stopped(step, signal_number, failed)
@@ -162,13 +161,16 @@ class Loop:
         self.state, metrics = program(self.state, fetched.batch, inputs)
         return Dispatched(step, metrics, fetched.idle_seconds)
 
-    def _is_sound(self, step: int, *, must_know: bool) -> bool:
-        """Whether the weights may be saved. After a bad step, a save waits if it can."""
-        bad_steps, keep_every = self.monitor.bad_steps, self.config.train.keep_every
-        if not bad_steps:
+    def _should_save(self, step: int, *, stopping: bool) -> bool:
+        """After a bad step, a save waits for a good one if it can."""
+        keep_every = self.config.train.keep_every
+        if stopping or (keep_every and step % keep_every == 0):
+            return self._weights_are_sound(step)
+        return self.save_due and not self.monitor.bad_steps
+
+    def _weights_are_sound(self, step: int) -> bool:
+        if not (bad_steps := self.monitor.bad_steps):
             return True
-        if not (must_know or (keep_every and step % keep_every == 0)):
-            return False
         # The fault may lie in the batch. So try the last one that was good, or else the next.
         other = step - bad_steps if step - bad_steps > self.first_step else step + 1
         batch = cluster.together(lambda: self._fetch(other, None)).batch

@@ -85,9 +85,9 @@ class Preflight:
             return trunk.history.data_rules
         return sources.RULES
 
-    def open_corpus(self) -> Corpus:
+    def open_corpus(self, *, verify: bool = True) -> Corpus:
         with sources.following_rules(self.data_rules):
-            corpus = open_data(self.config, self.tokenizer)
+            corpus = open_data(self.config, self.tokenizer, verify=verify)
         if self.starting_model:
             resume.check_same_tokenizer(corpus.tokenizer, self.starting_model.tokenizer)
         if self.earlier:

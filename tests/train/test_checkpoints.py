@@ -127,6 +127,15 @@ def test_swapped_blocks_are_damage_and_loading_takes_no_older_step(run, text_fil
     assert saved_steps(run) == [10, 12]
 
 
+def test_a_finished_run_whose_last_checkpoint_is_gone_does_not_load_an_older_one(run, text_file):
+    assert train(run, text_file) == 0
+    (run / "checkpoints" / "20.json").unlink()
+    with pytest.raises(quillax.InputError, match="finished at step 20"):
+        quillax.load(run)
+    assert train(run, text_file, "--rewind=15") == 0
+    assert saved_steps(run) == [10, 15, 20]
+
+
 def test_a_rewind_to_a_damaged_step_keeps_the_later_ones(run, text_file):
     shutil.rmtree(run / "checkpoints" / "5")
     before = snapshot(run)

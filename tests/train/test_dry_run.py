@@ -70,6 +70,7 @@ def described(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_an_existing_run_is_described_as_it_would_resume(tmp_path, text_file, capsys):
     (data := tmp_path / "text.txt.gz").write_bytes(gzip.compress(text_file.read_bytes()))
     flags = ["train", tmp_path / "run", "--data", data, "--train.epochs=1", "--mesh.data=1"]
@@ -81,6 +82,7 @@ def test_an_existing_run_is_described_as_it_would_resume(tmp_path, text_file, ca
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_fine_tuning_on_chats_is_described_as_it_runs(tmp_path, random_model, capsys):
     chats = [{"messages": chat(f"Say {n}.", f"{n}")} for n in range(60)]
     flags = "finetune", tmp_path / "run", "--from", random_model.folder, "--mesh.data=1"
