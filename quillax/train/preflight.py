@@ -39,8 +39,8 @@ class Preflight:
         check_trackers(config.train)
         self.folder = RunFolder(run_dir)
         self.earlier = self.folder.existing_run()
-        self.saved_steps = self.folder.saved_steps()
-        self.result = self.folder.result()
+        self.saved_steps = self.folder.saved_steps() if self.earlier else []
+        self.result = self.folder.result() if self.earlier else None
 
         self.parent = self._parent(config, from_model, from_step)
         self.config = resume.continued(config, self.earlier) if self.earlier else config
