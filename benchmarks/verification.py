@@ -65,9 +65,11 @@ with tempfile.TemporaryDirectory() as scratch:
             started = time.perf_counter()
             corpus = open_corpus(config.data)
             opening = time.perf_counter() - started
-            sides = Batches(corpus, config), Batches(unverified(corpus), config)
+            bare = unverified(corpus)
+            # The first pass is dropped, since it alone would pay for the disk.
+            sides = [Batches(each, config) for each in (bare, corpus, bare)]
             rounds = [[seconds_to_read(side, 1 + n * BATCHES) for side in sides] for n in range(5)]
-            verified, plain = map(statistics.median, zip(*rounds, strict=True))
+            _, verified, plain = map(statistics.median, zip(*rounds, strict=True))
             print(
                 f"{preset}, {size:,} tokens: opened in {1e3 * opening:.0f} ms; a batch takes "
                 f"{1e3 * verified:.3f} ms verified and {1e3 * plain:.3f} ms not; verifying is "
