@@ -15,7 +15,7 @@ test: $(VENV)/has-dev
 test-slow: $(VENV)/has-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow $(TESTS)
 
-# The examples, the manual and clean installs. It needs a package index, and Python 3.11.
+# The examples, the manual and clean installs. It needs a package index.
 test-usage: $(VENV)/has-dev
 	QUILLAX_TEST_DEVICES=1 $(BIN)/pytest -q -n 2 --dist loadfile tests/usage
 

@@ -5,7 +5,7 @@ import logging
 import os
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,8 +14,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from quillax.config import ClusterConfig
 from quillax.console import log
 from quillax.errors import InputError, QuillaxError
-
-Value = TypeVar("Value")
 
 
 def join(config: ClusterConfig) -> None:
@@ -98,7 +96,7 @@ def lowest(value: int) -> int:
     return -vote(-value)[0]
 
 
-def together(work: Callable[[], Value]) -> Value:
+def together[Value](work: Callable[[], Value]) -> Value:
     """Do something that involves no other process. If it fails in any, it raises in all."""
     try:
         result = work()
@@ -110,7 +108,7 @@ def together(work: Callable[[], Value]) -> Value:
     return result
 
 
-def on_first(work: Callable[[], Value]) -> Value | None:
+def on_first[Value](work: Callable[[], Value]) -> Value | None:
     """Do something in the first process alone. The others wait, and fail if it does."""
     return together(lambda: work() if is_first() else None)
 

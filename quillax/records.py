@@ -6,15 +6,13 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, ClassVar, TypeVar
+from typing import IO, Any, ClassVar
 
 import msgspec
 from upath import UPath
 
 from quillax.errors import InputError
 from quillax.files import is_local, reading
-
-Record = TypeVar("Record")
 
 
 @contextlib.contextmanager
@@ -61,7 +59,7 @@ def mark_folder(marker: UPath) -> None:
         write_record(marker, _Marker(_Marker.VERSION))
 
 
-def read_record(path: UPath, kind: type[Record]) -> Record:
+def read_record[Record](path: UPath, kind: type[Record]) -> Record:
     """Read JSON as `kind`, refusing a later `format_version` than `kind` has."""
     with reading(path):
         content = path.read_bytes()

@@ -62,7 +62,7 @@ class DataConfig(Settings):
     def validate(self) -> None:
         try:
             "a".encode(self.encoding)
-        except (LookupError, ValueError):
+        except LookupError, ValueError:
             raise InputError(
                 f"data.encoding cannot be {self.encoding!r}. Use a name such as gbk or cp1252."
             ) from None

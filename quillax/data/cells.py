@@ -70,7 +70,7 @@ def as_nested(value: Any, name: str) -> Any:
             return json.loads(value)
         except json.JSONDecodeError:
             return ast.literal_eval(_as_python(value))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
         raise InputError(
             f"{name} is neither JSON nor a Python literal, or was cut short: {value!r:.60}."
         ) from None

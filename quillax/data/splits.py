@@ -186,7 +186,7 @@ def _front_matter(folder: UPath) -> dict[str, Any]:
         )
     try:
         content = yaml.safe_load(match[1]) if match else None
-    except (yaml.YAMLError, RecursionError):
+    except yaml.YAMLError, RecursionError:
         return {}  # Markdown draws a rule with the same three dashes.
     return content if isinstance(content, dict) else {}
 

@@ -7,22 +7,17 @@ import lzma
 import posixpath
 import re
 import shutil
-import sys
 import tarfile
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from compression import zstd
 from typing import IO, Any, NamedTuple
 
 from quillax.data.formats import SourceFile, is_shard
 from quillax.errors import InputError
 from quillax.files import open_stream, reading, shown
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 _BUFFER_BYTES = 2**16
 _COMPRESSION_SIGNATURES = {

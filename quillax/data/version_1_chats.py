@@ -30,7 +30,7 @@ class Version1ChatReader(ChatReader):
             try:
                 turns = _turns(record)
                 messages = [_message(turn) for turn in turns]
-            except (AttributeError, LookupError, TypeError):
+            except AttributeError, LookupError, TypeError:
                 raise InputError(f"{place} is not a chat.") from None
             found = list(self._examples(messages, [turn.get("weight") != 0 for turn in turns]))
             if not self._has_warned and found != self._as_now(record):

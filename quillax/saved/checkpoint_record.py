@@ -92,7 +92,7 @@ def _is_record(checkpoints: UPath, step: int) -> bool:
     """Tell one of our records, however damaged, from someone's `2024.json`."""
     try:
         content = (checkpoints / f"{step}.json").read_bytes()
-    except (FileNotFoundError, IsADirectoryError):  # A running job may have just pruned it.
+    except FileNotFoundError, IsADirectoryError:  # A running job may have just pruned it.
         return False
     if b'"folder"' in content and b'"checksums"' in content:
         return True
@@ -104,7 +104,7 @@ def _is_record(checkpoints: UPath, step: int) -> bool:
 def _is_json(content: bytes) -> bool:
     try:
         msgspec.json.decode(content)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
         return False
     return True
 

@@ -66,7 +66,7 @@ class Retention:
         """End a checkpoint's existence, if it is this run's. `clear_pending` deletes its files."""
         try:
             record = read_step(self.folder, step)
-        except (FileNotFoundError, IsADirectoryError):
+        except FileNotFoundError, IsADirectoryError:
             return
         except DamageError:
             if step not in recorded_steps(self.folder):

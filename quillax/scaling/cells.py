@@ -44,7 +44,7 @@ def _shortest(value: Any) -> str:
     """One spelling for each number."""
     try:
         number = float(value) if not isinstance(value, bool) else math.nan
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return shown(value)  # A web address may hold a signature.
     if not math.isfinite(number) or (str(value).isdigit() and int(value) != number):
         return str(value).lower()

@@ -6,12 +6,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import FrameType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from quillax import cluster
 from quillax.errors import DivergedError, Stopped
-
-Value = TypeVar("Value")
 
 
 class StopRequest:
@@ -51,7 +49,7 @@ class StopRequest:
         self.signal_number = self.signal_number or number
 
 
-def in_background(work: Callable[[], Value]) -> Future[Value]:
+def in_background[Value](work: Callable[[], Value]) -> Future[Value]:
     """Compiling in a thread overlaps other work, and cannot hold up a signal."""
     pool = ThreadPoolExecutor(1)
     future = pool.submit(work)

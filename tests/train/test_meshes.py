@@ -137,8 +137,7 @@ def memory(shape, remat="none"):
 def test_what_each_axis_and_policy_divides(shape, remat, state, activations):
     ratios = memory(shape, remat) / memory(ONE)
     assert ratios[0] <= state and ratios[1] <= activations
-    if jax.__version_info__ >= (0, 12):
-        assert memory(shape, remat)[2] == pytest.approx(1, abs=0.2)
+    assert memory(shape, remat)[2] == pytest.approx(1, abs=0.2)
 
 
 @pytest.mark.parametrize("shape", [(8, 1, 1, 1), (2, 2, 1, 2), (1, 8, 1, 1)])

@@ -13,7 +13,6 @@ from tests.helpers import toy_flags
 ROOT = Path(__file__).parents[2]
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 UV = sys.executable, "-m", "uv", "--quiet"
-OLDEST = "3.11"
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +29,8 @@ def install(tmp_path, shell):
     def run(program, *words):
         return shell(tmp_path / "env/bin" / program, *words, cwd=tmp_path, env={"PYTHONPATH": ""})
 
-    def install(*wanted, python=sys.executable):
-        shell(*UV, "venv", "--allow-existing", "--python", python, tmp_path / "env")
+    def install(*wanted):
+        shell(*UV, "venv", "--allow-existing", "--python", sys.executable, tmp_path / "env")
         shell(*UV, "pip", "install", "--exact", "--python", tmp_path / "env", *wanted)
         return run
 
@@ -46,28 +45,27 @@ def trains_and_generates(run, text_file):
     assert len(json.loads(reply.splitlines()[-1])["token_ids"]) == 5
 
 
-def test_a_wheel_on_this_python(install, wheel, text_file):
+def test_a_wheel(install, wheel, text_file):
     trains_and_generates(install(wheel), text_file)
 
 
-@pytest.mark.parametrize("python", [sys.executable, OLDEST], ids=["this", "oldest"])
-def test_git(install, tmp_path, text_file, shell, python):
+def test_git(install, tmp_path, text_file, shell):
     shutil.copytree(ROOT / "quillax", (clone := tmp_path / "clone") / "quillax")
     for name in "pyproject.toml", "README.md", ".gitignore":
         shutil.copy(ROOT / name, clone)
     for words in "init", "add .", "-c user.name=test -c user.email=test commit -m test":
         shell("git", *words.split(), cwd=clone)
-    trains_and_generates(install(f"git+{clone.as_uri()}", python=python), text_file)
+    trains_and_generates(install(f"git+{clone.as_uri()}"), text_file)
     (package,) = tmp_path.glob("env/lib/*/site-packages/quillax")
     assert (package / "py.typed").exists() and (package / "report/page.html").exists()
 
 
-def test_the_lowest_versions_on_the_oldest_python(install, wheel, text_file, shell, tmp_path):
+def test_the_lowest_versions(install, wheel, text_file, shell, tmp_path):
     extras = (f"--extra={name}" for name in ("bleu", "gguf", "report", "tensorboard"))
-    lowest = "--resolution=lowest-direct", "--only-binary=:all:", f"--python-version={OLDEST}"
+    lowest = "--resolution=lowest-direct", "--only-binary=:all:", f"--python={sys.executable}"
     pins = tmp_path / "lowest.txt"
     shell(*UV, "pip", "compile", ROOT / "pyproject.toml", *extras, *lowest, "-o", pins)
-    run = install(wheel, "-r", pins, python=OLDEST)
+    run = install(wheel, "-r", pins)
     run("quillax", "tokenizer", "train", "own.json", "--data", text_file, "--vocab-size=270")
     run("quillax", "prepare", "tokens", "--data", text_file, "--data.tokenizer=own.json")
     trains_and_generates(run, "tokens")

@@ -105,19 +105,4 @@ _widening.defvjp(_widening_forward, _widening_backward)
 def _cpu_product(a: Array, b: Array, form: Form) -> Array:
     if form != "km,kn" and a.shape[-2] == 1:  # One row is up to ten times slower than two.
         return _cpu_product(jnp.concatenate([a, a], axis=-2), b, form)[..., :1, :]
-    if jax.__version_info__ >= (0, 12, 2):
-        return _product(a, b, form, jnp.float32)
-    # Earlier versions fail at run time if a transpose is folded into the product, or if it has
-    # several batch axes.
-    if form == "km,kn":
-        return _cpu_product(_stored(a.mT), b, "mk,kn")
-    if batch := a.shape[:-2]:
-        a, b = a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:])
-    a, b = jax.lax.optimization_barrier((a, b))
-    product = _product(a, b, form, jnp.float32)
-    return jax.lax.optimization_barrier(product).reshape(*batch, *product.shape[-2:])
-
-
-def _stored(x: Array) -> Array:
-    """Written out in this order. XLA widens an operand whose layout it is free to choose."""
-    return jax.lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
+    return _product(a, b, form, jnp.float32)
