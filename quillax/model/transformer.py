@@ -123,6 +123,13 @@ class Transformer(Part):
         return self.kernels.cross_entropy(hidden, head, targets, self.vocab_size, **options)
 
     @nn.nowrap
+    def log_probabilities(
+        self, params: Params, hidden: Array, targets: Array
+    ) -> Float[Array, "batch sequence"]:
+        """Of each target, and 0 where unscored. Differentiable, without holding all the logits."""
+        return self.kernels.log_probabilities(hidden, self._head(params), targets, self.vocab_size)
+
+    @nn.nowrap
     def forward(self, params: Params, *arguments: Any, **options: Any) -> Any:
         """`apply`, for the one variable collection that there is."""
         return self.apply({"params": params}, *arguments, **options)

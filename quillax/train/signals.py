@@ -37,7 +37,7 @@ class StopRequest:
         if number := cluster.vote(self.signal_number)[0]:
             raise Stopped(number)
 
-    def wait_for(self, work: Future[Value]) -> Value:
+    def wait_for[Value](self, work: Future[Value]) -> Value:
         """The result, unless a signal comes first."""
         while cluster.vote(not wait([work], timeout=0.05).done)[0]:
             self.check()

@@ -174,3 +174,31 @@ def test_chunked_cross_entropy_never_holds_all_the_logits():
     )
     memory = jax.jit(gradient).lower(hidden, head).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4096 * 8192 * 4 / 4
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 1, 2, 2)])
+def test_log_probabilities_equal_those_of_the_full_logits(shape, monkeypatch):
+    monkeypatch.setattr(Kernels, "logits_per_chunk", 400)
+    kernels = Kernels(mesh=sharding.make_mesh(shape))
+    targets = np.r_[np.arange(0, 57, 3), 60, UNSCORED, 0].reshape(1, 22).repeat(2, axis=0)
+
+    def plain(x, head):
+        losses = optax.softmax_cross_entropy_with_integer_labels(x @ head[:61].T, targets)
+        return jnp.where(targets == UNSCORED, 0, -losses)
+
+    actual, expected = (
+        forward_and_backward(f, *normal((2, 22, 16), (64, 16)))
+        for f in (lambda x, head: kernels.log_probabilities(x, head, targets, 61), plain)
+    )
+    assert_trees_close(actual, expected, 1e-5)
+
+
+def test_log_probabilities_never_hold_all_the_logits(monkeypatch):
+    monkeypatch.setattr(Kernels, "logits_per_chunk", 2**22)
+    hidden, head = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(1, 4096, 8), (8192, 8)])
+
+    def loss(x, head):
+        return jnp.sum(Kernels().log_probabilities(x, head, np.zeros((1, 4096), int), 8192) ** 2)
+
+    memory = jax.jit(jax.grad(loss, (0, 1))).lower(hidden, head).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4096 * 8192 * 4 / 4

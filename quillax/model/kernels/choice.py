@@ -19,11 +19,13 @@ from quillax.model.kernels import (
     flash,
     float8,
     int8,
+    log_probabilities,
     matmul,
     norm,
     runtime,
 )
 from quillax.model.kernels.attention import Bias, Keys, Mask, Places, Queries
+from quillax.model.kernels.cross_entropy import Head, Recipe
 from quillax.model.kernels.hardware import Device
 from quillax.model.kernels.matmul import Form
 from quillax.sharding import AnyMesh
@@ -247,7 +249,7 @@ class Kernels:
     def cross_entropy(
         self,
         hidden: Float[Array, "batch sequence width"],
-        head: cross_entropy.Head,
+        head: Head,
         targets: Int[Array, "batch sequence"],
         vocab_size: int,
         *,
@@ -255,19 +257,10 @@ class Kernels:
         smoothing: float = 0.0,
     ) -> Array:
         """The summed loss of the scored targets. If few may be, the others cost nothing."""
-        pieces = sharding.shards(self.mesh, "vocabulary") if self.mesh else 1
-        # On a CPU small chunks stay in its cache, but each also passes over the head's gradient.
-        chunk = self.logits_per_chunk
-        chunk //= 4 if self.platform == "cpu" and vocab_size * hidden.shape[2] <= chunk // 4 else 1
-        recipe = cross_entropy.Recipe(
-            vocab_size,
-            functools.partial(self.matmul, float32_result=True),
-            chunk // (1 + is_sparse),
-            vocabulary_axis=sharding.PLACEMENT["vocabulary"] if pieces > 1 else None,
-            is_sparse=is_sparse,
-            smoothing=smoothing,
-            single_pass=self.reads_logits_once,
-        )
+        recipe = self._head_recipe(vocab_size, hidden.shape[2])
+        recipe = recipe._replace(is_sparse=is_sparse, smoothing=smoothing)
+        if is_sparse:  # Smaller chunks let more of them be skipped.
+            recipe = recipe._replace(logits_per_chunk=recipe.logits_per_chunk // 2)
 
         def total(hidden: Array, head: Array, targets: Array) -> Array:
             hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
@@ -276,10 +269,46 @@ class Kernels:
                 hidden, targets = hidden[order], targets[order]
             return cross_entropy.chunked(hidden, head, targets, recipe).reshape(1, 1, 1)
 
-        rows, words = sharding.spec("batch", "sequence"), sharding.spec("vocabulary")
-        shares = sharding.spec("batch", "sequence", "vocabulary")
-        sharded = sharding.per_device(total, self.mesh, (rows, words, rows), shares)
-        return sharded(hidden, head, targets).sum()
+        return self._per_head_shard(total)(hidden, head, targets).sum()
+
+    def log_probabilities(
+        self,
+        hidden: Float[Array, "batch sequence width"],
+        head: Head,
+        targets: Int[Array, "batch sequence"],
+        vocab_size: int,
+    ) -> Float[Array, "batch sequence"]:
+        """log softmax(logits)[target], and 0 where unscored. It never holds all the logits."""
+        recipe = self._head_recipe(vocab_size, hidden.shape[2])
+
+        def terms(hidden: Array, head: Array, targets: Array) -> tuple[Array, ...]:
+            tokens = hidden.reshape(-1, hidden.shape[-1])
+            found = log_probabilities.partial_terms(tokens, head, targets.ravel(), recipe)
+            return tuple(term.reshape(*targets.shape, 1) for term in found)
+
+        picked, normalisers = self._per_head_shard(terms)(hidden, head, targets)
+        values = picked.sum(axis=2) - jax.nn.logsumexp(normalisers, axis=2)
+        return jnp.where(targets == UNSCORED, 0, values)
+
+    def _head_recipe(self, vocab_size: int, width: int) -> Recipe:
+        is_split = self.mesh is not None and sharding.shards(self.mesh, "vocabulary") > 1
+        chunk = self.logits_per_chunk
+        # On a CPU small chunks stay in its cache, but each also passes over the head's gradient.
+        if self.platform == "cpu" and vocab_size * width <= chunk // 4:
+            chunk //= 4
+        return Recipe(
+            vocab_size,
+            functools.partial(self.matmul, float32_result=True),
+            chunk,
+            vocabulary_axis=sharding.PLACEMENT["vocabulary"] if is_split else None,
+            single_pass=self.reads_logits_once,
+        )
+
+    def _per_head_shard(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Run a function of hidden states, the head and targets on each device's own piece."""
+        tokens, head = sharding.spec("batch", "sequence"), sharding.spec("vocabulary")
+        results = sharding.spec("batch", "sequence", "vocabulary")
+        return sharding.per_device(function, self.mesh, (tokens, head, tokens), results)
 
     def _widens(self, rows: Array) -> bool:
         return self.emulates_bfloat16 and rows.shape[-2] > matmul.FEW_ROWS

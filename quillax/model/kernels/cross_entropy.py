@@ -94,8 +94,8 @@ def _chunk_loss(
     The second factor is the softmax's 1 / sum, which is cheaper to apply to the hidden states.
     """
     axis = recipe.vocabulary_axis or ()
-    first = jax.lax.axis_index(axis) * _rows(head) if axis else 0
-    columns, targets = first + jnp.arange(_rows(head)), targets[:, None]
+    first, targets = _first_id(head, recipe), targets[:, None]
+    columns = own_ids(head, recipe)
     is_scored, is_here = targets != UNSCORED, (targets >= first) & (targets < first + _rows(head))
     at_target = jnp.arange(len(targets))[:, None], targets - first
 
@@ -135,6 +135,28 @@ def _rows(head: Any) -> int:
     return len(jax.tree.leaves(head)[0])
 
 
+def _first_id(head: Head, recipe: Recipe) -> Array | int:
+    axis = recipe.vocabulary_axis
+    return jax.lax.axis_index(axis) * _rows(head) if axis else 0
+
+
+def own_ids(head: Head, recipe: Recipe) -> Int[Array, " padded_vocabulary"]:
+    """The token ids of this device's rows of the head."""
+    return _first_id(head, recipe) + jnp.arange(_rows(head))
+
+
+def in_chunks(
+    hidden: Hidden, head: Head, targets: Targets, recipe: Recipe
+) -> tuple[Float[Array, "chunks tokens width"], Int[Array, "chunks tokens"]]:
+    """The tokens in equal chunks whose logits fit the recipe, padded with unscored ones."""
+    fewest = min(len(hidden), -(-len(hidden) * _rows(head) // recipe.logits_per_chunk))
+    # A count that divides the tokens needs no padding, and keeps the matmuls' tiles full.
+    chunks = next((n for n in range(fewest, 2 * fewest) if len(hidden) % n == 0), fewest)
+    padding = -len(hidden) % chunks
+    hidden = jnp.pad(hidden, ((0, padding), (0, 0))).reshape(chunks, -1, hidden.shape[1])
+    return hidden, jnp.pad(targets, (0, padding), constant_values=UNSCORED).reshape(chunks, -1)
+
+
 def _over_chunks(
     add: Callable[..., Any],
     start: Any,
@@ -143,12 +165,7 @@ def _over_chunks(
     targets: Targets,
     recipe: Recipe,
 ) -> Any:
-    fewest = min(len(hidden), -(-len(hidden) * _rows(head) // recipe.logits_per_chunk))
-    # A count that divides the tokens needs no padding, and keeps the matmuls' tiles full.
-    chunks = next((n for n in range(fewest, 2 * fewest) if len(hidden) % n == 0), fewest)
-    spare = -len(hidden) % chunks
-    hidden = jnp.pad(hidden, ((0, spare), (0, 0))).reshape(chunks, -1, hidden.shape[1])
-    targets = jnp.pad(targets, (0, spare), constant_values=UNSCORED).reshape(chunks, -1)
+    """Scan `add` over the chunks. A sparse recipe skips those with no scored token."""
 
     def add_if_scored(sums: Any, chunk: tuple[Hidden, Targets]) -> Any:
         def skip(sums: Any, chunk: tuple[Hidden, Targets]) -> Any:
@@ -156,4 +173,6 @@ def _over_chunks(
 
         return jax.lax.cond(chunk[1][0] != UNSCORED, add, skip, sums, chunk)
 
-    return jax.lax.scan(add_if_scored if recipe.is_sparse else add, start, (hidden, targets))
+    return jax.lax.scan(
+        add_if_scored if recipe.is_sparse else add, start, in_chunks(hidden, head, targets, recipe)
+    )
