@@ -71,12 +71,12 @@ def check_attention(kernels):
 
 def check_cross_entropy(kernels, name, scale, limit):
     targets = np.where(rng.random(512) < 0.1, UNSCORED, rng.integers(0, 1000, 512))
-    recipe = cross_entropy.Recipe(1000, matmul.float32, 0)
+    loss_options = cross_entropy.LossOptions(1000, matmul.float32, 0)
     compare(
         kernels,
         name,
         lambda x, head: kernels.cross_entropy(x[None], head * scale, targets[None], 1000),
-        lambda x, head: cross_entropy.reference(x, head * scale, targets, recipe),
+        lambda x, head: cross_entropy.reference(x, head * scale, targets, loss_options),
         *(limit, (512, 64), (1024, 64)),
     )
 

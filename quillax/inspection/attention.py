@@ -32,7 +32,7 @@ class _Recording(Kernels):
     seen: list[jax.Array] = field(default_factory=list, compare=False)
 
     def attention(self, q: Any, k: Any, v: Any, mask: Any, bias: Any = None, **rest: Any) -> Any:
-        shares = attention.shares(q, k, mask, bias, matmul.float32)
+        shares = attention.attention_weights(q, k, mask, bias, matmul.float32)
         self.seen.append(shares.reshape(*q.shape[1:3], -1))
         return super().attention(q, k, v, mask, bias, **rest)
 

@@ -1,4 +1,4 @@
-"""Self-attention and cross-attention. The formula is `shares` in kernels/attention.py."""
+"""Self-attention and cross-attention. The formula is in kernels/attention.py."""
 
 import flax.linen as nn
 import jax.numpy as jnp

@@ -17,7 +17,7 @@ def test_train_generate_and_eval(tmp_path, text_file):
     trained = json.loads(out)
     assert {"step", "tokens", "parameters", "val_loss", "val_bits_per_byte"} < trained.keys()
     assert trained["tokens_per_second"] > 0
-    assert "Kernels: float32 products" in err
+    assert "Kernels: float32 matmuls" in err
 
     model, run = quillax.load(tmp_path / "run"), tmp_path / "run"
     ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

@@ -127,7 +127,7 @@ def test_float8_products_are_near_the_reference_at_any_scale():
     x, weight = normal((33, 48), (20, 48))
     actual, expected = (
         forward_and_backward(kernel, x * 1e4, weight * 1e-6)
-        for kernel in (float8.product, matmul.float32)
+        for kernel in (float8.linear, matmul.float32)
     )
     assert_trees_close(actual, expected, 0.12)
 

@@ -79,14 +79,16 @@ def test_cross_entropy_in_a_single_pass_equals_the_reference(scale, mesh, option
     kernels = Kernels("bfloat16", mesh=sharding.make_mesh(mesh), activations="bfloat16")
     targets = np.r_[np.arange(0, 60, 3), 60, UNSCORED, 0, UNSCORED]
     hidden, head = (np.float32(jnp.bfloat16(x)) for x in normal((24, 16), (64, 16)))
-    recipe = cross_entropy.Recipe(61, matmul.float32, 0, smoothing=options.get("smoothing", 0))
+    loss_options = cross_entropy.LossOptions(
+        61, matmul.float32, 0, smoothing=options.get("smoothing", 0)
+    )
 
     def fast(x, head):
         rows = x.reshape(2, 12, 16), head, jnp.reshape(targets, (2, 12))
         return kernels.cross_entropy(*rows, 61, **options)
 
     def plain(x, head):
-        return cross_entropy.reference(x, head, targets, recipe)
+        return cross_entropy.reference(x, head, targets, loss_options)
 
     actual, expected = (forward_and_backward(f, hidden, head * scale) for f in (fast, plain))
     assert_trees_close(actual[0], expected[0], 1e-3)
@@ -95,13 +97,13 @@ def test_cross_entropy_in_a_single_pass_equals_the_reference(scale, mesh, option
 
 def test_a_token_that_is_all_but_certain_keeps_its_small_gradient():
     head = np.float32(jnp.bfloat16(normal((16, 16))[0]))
-    targets, recipe = np.arange(16), cross_entropy.Recipe(16, matmul.float32, 0)
+    targets, loss_options = np.arange(16), cross_entropy.LossOptions(16, matmul.float32, 0)
     head *= 3.5 / np.linalg.norm(head, axis=1, keepdims=True)
     actual, expected = (
         jax.grad(loss)(1.5 * head)
         for loss in (
             lambda x: NARROW.cross_entropy(x[None], head, targets[None], 16),
-            lambda x: cross_entropy.reference(x, head, targets, recipe),
+            lambda x: cross_entropy.reference(x, head, targets, loss_options),
         )
     )
     assert np.abs(expected).max() < 0.01

@@ -116,7 +116,7 @@ def test_attention_in_blocks_or_bands_equals_the_reference(mask, mesh):
             functools.partial(attention.reference, matmul=matmul.float32),
         )
     )
-    assert attention.is_narrow(mask) == bool(mask.window)
+    assert attention.has_narrow_window(mask) == bool(mask.window)
     assert_trees_close(actual, expected, 1e-5)
 
 
@@ -136,16 +136,18 @@ def test_a_windows_work_and_memory_are_linear_in_the_length():
 @pytest.mark.parametrize(("logits_per_chunk", "smoothing"), [(10, 0), (700, 0.2), (10**6, 0)])
 def test_chunked_cross_entropy_equals_the_reference(logits_per_chunk, smoothing):
     targets = np.r_[np.arange(20), 60, UNSCORED, 0]
-    recipe = cross_entropy.Recipe(61, matmul.float32, logits_per_chunk, smoothing=smoothing)
+    loss_options = cross_entropy.LossOptions(
+        61, matmul.float32, logits_per_chunk, smoothing=smoothing
+    )
     arguments = normal((23, 16), (64, 16))
     actual, expected = (
-        forward_and_backward(lambda x, head, f=f: f(x, head, targets, recipe), *arguments)
+        forward_and_backward(lambda x, head, f=f: f(x, head, targets, loss_options), *arguments)
         for f in (cross_entropy.chunked, cross_entropy.reference)
     )
     assert_trees_close(actual, expected, 1e-5)
     labels = optax.smooth_labels(np.eye(61)[targets], smoothing)
     each = optax.softmax_cross_entropy(arguments[0] @ arguments[1][:61].T, labels)
-    total = cross_entropy.chunked(*arguments, targets, recipe)
+    total = cross_entropy.chunked(*arguments, targets, loss_options)
     assert_trees_close(total, each[targets != UNSCORED].sum(), 1e-5)
 
 
@@ -168,9 +170,9 @@ def test_skipping_unscored_tokens_changes_nothing(shape, monkeypatch):
 
 def test_chunked_cross_entropy_never_holds_all_the_logits():
     hidden, head = (jax.ShapeDtypeStruct((rows, 8), np.float32) for rows in (4096, 8192))
-    recipe = cross_entropy.Recipe(8192, matmul.float32, 2**20)
+    loss_options = cross_entropy.LossOptions(8192, matmul.float32, 2**20)
     gradient = jax.grad(
-        lambda x, w: cross_entropy.chunked(x, w, np.zeros(4096, int), recipe), (0, 1)
+        lambda x, w: cross_entropy.chunked(x, w, np.zeros(4096, int), loss_options), (0, 1)
     )
     memory = jax.jit(gradient).lower(hidden, head).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4096 * 8192 * 4 / 4

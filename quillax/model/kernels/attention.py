@@ -1,28 +1,31 @@
-"""Masked attention with grouped key and value heads."""
+"""Masked grouped-query attention: the formula, and ways to skip masked blocks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from quillax.batch import PADDING, Tokens
-from quillax.model.kernels.matmul import Matmul, by_cache
+from quillax.model.kernels.matmul import Matmul, einsum, in_cache_type
 
-Queries = Float[Array, "batch heads queries size"]
-Keys = Float[Array, "batch kv_heads keys size"]
+Queries = Float[Array, "batch heads queries head_dim"]
+Keys = Float[Array, "batch kv_heads keys head_dim"]
 
 Bias = jax.tree_util.Partial
-"""A function from distances to what the scores gain. Its arrays are [batch, heads, queries, n]."""
+"""A function from query-key distances to a bias on the scores.
+
+Its bound arrays have the shape [batch, heads, queries, n].
+"""
 
 QUERY_BLOCK = 128
 MAX_BLOCKS = 8
 
 
 class Places(NamedTuple):
-    """Where tokens stand, as `Tokens` describes. A batch axis of 1 stands for every row."""
+    """The positions and segments of `Tokens`. A batch axis of 1 is broadcast."""
 
     positions: Int[Array, "#batch tokens"]
     segments: Int[Array, "batch tokens"] | None = None
@@ -38,7 +41,7 @@ class Places(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mask:
-    """Who may attend to whom."""
+    """Which keys each query may attend to."""
 
     queries: Places
     keys: Places
@@ -68,16 +71,20 @@ class Mask:
 Attend = Callable[[Queries, Keys, Keys, Mask, Bias | None], Queries]
 
 
-def shares(q: Queries, k: Keys, mask: Mask, bias: Bias | None, matmul: Matmul) -> Array:
-    """softmax(q k^T / sqrt(size) + bias) over the allowed keys: [batch, kv_heads, -1, keys].
+def attention_weights(
+    q: Queries, k: Keys, mask: Mask, bias: Bias | None, matmul: Matmul
+) -> Float[Array, "batch kv_heads grouped_queries keys"]:
+    """softmax(q k^T / sqrt(head_dim) + bias) over the allowed keys.
 
-    Heads that share keys lie end to end and go through one product, so no key is copied.
+    For grouped-query attention, the heads of a group are joined along the query axis, so that no
+    key is copied.
     """
-    batch, heads, _, size = q.shape
-    scores = matmul((q * size**-0.5).reshape(batch, k.shape[1], -1, size), k).astype(jnp.float32)
+    (batch, heads, _, head_dim), kv_heads = q.shape, k.shape[1]
+    q = (q * head_dim**-0.5).reshape(batch, kv_heads, -1, head_dim)
+    scores = einsum("bhqd,bhkd->bhqk", q, k, matmul).astype(jnp.float32)
     if bias is not None:
         scores += bias(mask.distances()).reshape(scores.shape)
-    allowed = jnp.tile(mask.allowed(), (1, heads // k.shape[1], 1))[:, None]
+    allowed = jnp.tile(mask.allowed(), (1, heads // kv_heads, 1))[:, None]
     return jax.nn.softmax(jnp.where(allowed, scores, -1e30))
 
 
@@ -90,9 +97,10 @@ def reference(
     matmul: Matmul,
     cached: bool = False,
 ) -> Queries:
-    """Each query's mean of the values, weighted by its `shares`."""
-    weights = shares(q, k, mask, bias, matmul)
-    return (by_cache(weights, v) if cached else matmul(weights, v, "mk,kn")).reshape(q.shape)
+    """Each query's weighted mean of the values."""
+    weights = attention_weights(q, k, mask, bias, matmul)
+    y = einsum("bhqk,bhkd->bhqd", weights, v, in_cache_type if cached else matmul)
+    return y.reshape(q.shape)
 
 
 def block_size(length: int) -> int:
@@ -113,7 +121,7 @@ def blocked(attend: Attend, q: Queries, k: Keys, v: Keys, mask: Mask, bias: Bias
 
 
 class Band(NamedTuple):
-    """A block of queries sees its own block of keys, and so many before and after."""
+    """A block of queries sees its own block of keys, and `before` and `after` more blocks."""
 
     block: int
     before: int
@@ -130,29 +138,37 @@ class Band(NamedTuple):
         return (self.before + 1 + self.after) * self.block
 
 
-def is_narrow(mask: Mask) -> bool:
-    """Whether `banded` applies and saves work. A trunk may lie any way back in its row."""
+def has_narrow_window(mask: Mask) -> bool:
+    """Whether `banded` applies and saves work. A shared prefix may lie outside any band."""
     if not mask.window or mask.queries.trunks is not None:
         return False
     return 2 * Band.of(mask.window, mask.is_causal).keys <= mask.keys.positions.shape[1]
 
 
 def banded(
-    attend: Attend, q: Queries, k: Keys, v: Keys, mask: Mask, bias: Bias | None, first: Any = 0
+    attend: Attend,
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    mask: Mask,
+    bias: Bias | None,
+    first: Array | int = 0,
 ) -> Queries:
     """For a window, in time and memory that are linear in the length.
 
-    Each block of queries becomes a row of the batch, with the keys that it can see. The queries
-    stand at the keys from `first` on.
+    Each block of queries becomes a row of the batch, with the keys that it can see. `first` is
+    the index among the keys of the first query.
     """
     assert mask.window
     block, before, after = Band.of(mask.window, mask.is_causal)
     batch, heads, length, _ = q.shape
-    count, spare = -(-length // block), -length % block
+    count, padding = -(-length // block), -length % block
 
-    def blocks(x: Array, fill: int, before: int = 0, after: int = 0, first: Any = 0) -> Array:
+    def blocks(
+        x: Array, fill: int, before: int = 0, after: int = 0, first: Array | int = 0
+    ) -> Array:
         x = jnp.broadcast_to(x, (batch, *x.shape[1:]))
-        edges = (0, 0), (0, 0), (before * block, spare + after * block), (0, 0)
+        edges = (0, 0), (0, 0), (before * block, padding + after * block), (0, 0)
         x = jnp.pad(x, edges, constant_values=fill)
         x = jax.lax.dynamic_slice_in_dim(x, first, (before + count + after) * block, axis=2)
         x = x.reshape(*x.shape[:2], -1, block, x.shape[3]).swapaxes(1, 2)

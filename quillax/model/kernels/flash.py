@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from quillax.batch import PADDING
-from quillax.model.kernels.attention import Keys, Mask, Places, Queries
+from quillax.model.kernels.attention import Bias, Keys, Mask, Places, Queries
 
 SPLASH_TILE, SPLASH_BLOCK = 128, 512
 
 
 def cudnn(
-    q: Queries, k: Keys, v: Keys, mask: Mask, bias: None = None, *, implied: bool = False
+    q: Queries, k: Keys, v: Keys, mask: Mask, bias: Bias | None = None, *, implied: bool = False
 ) -> Queries:
     """Where the mask is `implied` by the shapes, it skips the blocks that are masked."""
+    assert bias is None
     q, k, v = (x.astype(jnp.bfloat16).swapaxes(1, 2) for x in (q, k, v))
     masking: dict[str, Any] = (
         {"is_causal": mask.is_causal, "local_window_size": mask.window and (mask.window - 1, 0)}

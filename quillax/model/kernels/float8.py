@@ -26,7 +26,7 @@ def _matmul(spec: str, a: _Scaled, b: _Scaled, precision: str | None = None) -> 
     return jnp.einsum(spec, left, right, precision=precision)
 
 
-def product(x: Float[Array, "m k"], weight: Float[Array, "n k"]) -> Float[Array, "m n"]:
+def linear(x: Float[Array, "m k"], weight: Float[Array, "n k"]) -> Float[Array, "m n"]:
     return _differentiable(x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16))
 
 

@@ -1,7 +1,7 @@
-"""Matrix products in 8-bit integers, for inference.
+"""Matmuls in 8-bit integers, for inference.
 
 A few channels of a real model's activations are hundreds of times the rest, and would take the
-whole range. So both sides are first rotated by the same orthogonal matrix, which leaves the product
+whole range. So both sides are first rotated by the same orthogonal matrix, which leaves the result
 as it was and spreads each outlier over a block of channels (QuaRot; Ashkboos et al. 2024).
 """
 
@@ -42,7 +42,7 @@ def quantized(matrix: Float[Array, "rows inputs"]) -> Quantized:
     return Quantized(jnp.round(rotated / scales[:, None]).astype(jnp.int8), scales)
 
 
-def weight_only_product(
+def weight_only_linear(
     x: Float[Array, "rows inputs"], weight: Quantized
 ) -> Float[Array, "rows outputs"]:
     """`x` stays in bfloat16, since on a GPU quantizing it would take three more kernels."""
@@ -53,7 +53,7 @@ def weight_only_product(
     return matmul.bfloat16(rotated, weight.values, result=jnp.float32) * weight.scales
 
 
-def product(
+def linear(
     x: Float[Array, "rows inputs"], weight: Quantized, multiply: Callable[[Array, Array], Array]
 ) -> Float[Array, "rows outputs"]:
     """Each row has its own scale, so it does not depend on the others."""

@@ -1,0 +1,101 @@
+"""Which attention kernel runs, and how its arguments are sharded."""
+
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+
+from quillax import sharding
+from quillax.model.kernels import attention, flash
+from quillax.model.kernels.attention import Attend, Bias, Keys, Mask, Places, Queries
+
+if TYPE_CHECKING:
+    from quillax.model.kernels.choice import Kernels
+
+_FLASH_NAMES = {"gpu": "cuDNN flash", "tpu": "splash"}
+
+
+def unmet_flash_needs(
+    kernels: "Kernels", head_dim: int, lengths: tuple[int, ...], *, has_bias: bool
+) -> list[str]:
+    """What keeps flash attention from running. With nothing in the list, it runs."""
+    needs = {
+        "bfloat16": kernels.precision != "float32",
+        "positions other than alibi or relative": not has_bias,
+    }
+    if kernels.platform == "tpu":
+        is_tiled = all(length % flash.SPLASH_TILE == 0 for length in lengths)
+        needs[f"rows that are a multiple of {flash.SPLASH_TILE} tokens"] = is_tiled
+        needs["a mesh.context of 1"] = not kernels.splits_sequences
+    else:
+        needs["an NVIDIA Ampere GPU or later"] = kernels.has_cudnn
+        needs["heads of a multiple of 8 up to 128"] = head_dim % 8 == 0 and head_dim <= 128
+    return [need for need, is_met in needs.items() if not is_met]
+
+
+def describe(platform: str, unmet_needs: list[str]) -> str:
+    if platform not in _FLASH_NAMES:
+        return "blocked XLA attention"
+    name = _FLASH_NAMES[platform]
+    if unmet_needs:
+        return f"XLA attention ({name} is faster, but needs {' and '.join(unmet_needs)})"
+    return f"{name} attention"
+
+
+def attend(
+    kernels: "Kernels", q: Queries, k: Keys, v: Keys, mask: Mask, bias: Bias | None, *, cached: bool
+) -> Queries:
+    """Queries stay split along the sequence, and each device gathers all keys and values."""
+    if cached:
+        kernel: Attend = functools.partial(_attend_to_cache, kernels)
+    else:
+        lengths = q.shape[2], k.shape[2]
+        unmet = unmet_flash_needs(kernels, q.shape[3], lengths, has_bias=bias is not None)
+        kernel = functools.partial(_attend_in_order, kernels, has_flash=not unmet)
+
+    def specs(places: Places, axis: str | None) -> Places:
+        return jax.tree.map(lambda x: sharding.spec("batch" if len(x) > 1 else None, axis), places)
+
+    queries, keys = sharding.spec("batch", "heads", "sequence"), sharding.spec("batch", "heads")
+    masks = replace(mask, queries=specs(mask.queries, "sequence"), keys=specs(mask.keys, None))
+    inputs = queries, keys, keys, masks, queries
+    return sharding.per_device(kernel, kernels.mesh, inputs, queries)(q, k, v, mask, bias)
+
+
+def _attend_to_cache(
+    kernels: "Kernels", q: Queries, k: Keys, v: Keys, mask: Mask, bias: Bias | None
+) -> Queries:
+    if kernels.falls_back_to_float32(q):
+        v = v.astype(jnp.float32)
+    return attention.reference(q, k, v, mask, bias, kernels.matmul_to_float32, cached=True)
+
+
+def _attend_in_order(
+    kernels: "Kernels",
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    mask: Mask,
+    bias: Bias | None,
+    *,
+    has_flash: bool,
+) -> Queries:
+    """For keys in the same order as the queries, which lets masked blocks be skipped."""
+    is_split, has_cudnn = kernels.splits_sequences, has_flash and kernels.has_cudnn
+    if has_flash and kernels.platform == "tpu" and mask.queries.trunks is None:
+        return flash.splash(q, k, v, mask)
+    # cuDNN has no window that looks ahead.
+    if has_cudnn and mask.is_plain and not is_split and (mask.is_causal or not mask.window):
+        return flash.cudnn(q, k, v, mask, implied=True)
+
+    plain = functools.partial(attention.reference, matmul=kernels.matmul_to_float32)
+    # cuDNN's backward pass with an explicit mask needs even lengths.
+    kernel: Attend = flash.cudnn if has_cudnn and q.shape[2] % 2 == 0 else plain
+    if attention.has_narrow_window(mask):
+        shard = jax.lax.axis_index(sharding.PLACEMENT["sequence"]) if is_split else 0
+        return attention.banded(kernel, q, k, v, mask, bias, first=shard * q.shape[2])
+    if mask.is_causal and kernel is plain and not is_split:
+        return attention.blocked(kernel, q, k, v, mask, bias)
+    return kernel(q, k, v, mask, bias)
