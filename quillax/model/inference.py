@@ -40,7 +40,7 @@ def for_inference(model: Transformer, pieces: Iterator[Params]) -> Params:
     """From the weights outside the blocks and then each block's, converted one piece at a time."""
 
     def converted(weight: Weight, value: jax.Array) -> object:
-        if weight.is_matrix and weight.name.startswith("blocks."):
+        if weight.is_linear and weight.name.startswith("blocks."):
             return model.kernels.prepared(value)
         return value.astype("float32")
 

@@ -1,5 +1,6 @@
 """The small parts: linear layers, norms and dropout."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float
 
 from quillax.config import ModelConfig
 from quillax.model.kernels import Kernels
+from quillax.model.roles import Role, with_role
 
 Stream = Float[Array, "batch sequence width"]
 
@@ -29,17 +31,32 @@ class Part(nn.Module):
     kernels: Kernels = Kernels()
 
     def weight(
-        self, name: str, shape: dict[str, int], *, std: float = 0.0, mean: float = 0.0
+        self,
+        name: str,
+        shape: dict[str, int],
+        *,
+        std: float = 0.0,
+        mean: float = 0.0,
+        role: Role | None = None,
+        **traits: Any,
     ) -> Array:
-        """A float32 parameter. `shape` maps its logical axes to their sizes."""
+        """A float32 parameter, drawn uniformly. `shape` maps its logical axes to their sizes.
+
+        By default its role is "hidden" if it has several axes and none is "channels", and
+        otherwise "vector". A hidden weight ends in [outputs, inputs], and any axes before those
+        stack several matrices. `traits` are other fields of `Declared`.
+        """
 
         def initial(key: Array) -> Array:
             sizes = tuple(shape.values())
             if not std:
                 return jnp.full(sizes, mean)
-            return mean + std * 3**0.5 * ((_noise(key, sizes) >> 8) / 2**23 - 1)  # Uniform.
+            uniform = (_noise(key, sizes) >> 8) / 2**23 - 1  # From -1 to 1.
+            return mean + std * 3**0.5 * uniform
 
-        return self.stored(name, nn.with_partitioning(initial, tuple(shape)))
+        role = role or ("hidden" if len(shape) > 1 and "channels" not in shape else "vector")
+        initializer = with_role(initial, role, tuple(shape), inputs_first=False, **traits)
+        return self.stored(name, initializer)
 
     def stored(self, name: str, initial: Callable[[Array], Any]) -> Array:
         # `self.param` would trace the initialiser again on every call, only to check a shape.
@@ -51,12 +68,15 @@ class Part(nn.Module):
         """x W^T + b, where `shape` is W's: outputs, then inputs."""
         config, (outputs, inputs) = self.config, shape.items()
         std = inputs[1] ** -0.5
-        y = self.kernels.linear(x, self.weight(name, shape, std=gain * std))
+        weight = self.weight(name, shape, std=gain * std, role="hidden", is_linear=True)
+        y = self.kernels.linear(x, weight)
         if config.lora_rank:  # LoRA (Hu et al. 2021): W + (alpha / rank) B A.
             rank = "rank", config.lora_rank
-            a = self.weight(f"{name}_lora_a", dict([rank, inputs]), std=INIT_GAIN * std)
-            b = self.weight(f"{name}_lora_b", dict([outputs, rank]))
-            y += self.kernels.linear(self.kernels.linear(x, a) * config.lora_alpha / rank[1], b)
+            adapter = functools.partial(self.weight, role="hidden", is_linear=True, is_adapter=True)
+            a = adapter(f"{name}_lora_a", dict([rank, inputs]), std=INIT_GAIN * std)
+            b = adapter(f"{name}_lora_b", dict([outputs, rank]))
+            low_rank = self.kernels.linear(x, a) * config.lora_alpha / config.lora_rank
+            y += self.kernels.linear(low_rank, b)
         kept = y.astype(jnp.bfloat16) if self.kernels.precision == "bfloat16" else y
         y = checkpoint_name(kept, PRODUCT).astype(y.dtype)
         if not config.has_bias(name):

@@ -50,7 +50,7 @@ class Learned(Positions):
     @nn.compact
     def add(self, x: Stream, positions: Int[Array, "#batch sequence"]) -> Stream:
         shape = {"positions": self.config.context, "width": self.config.width}
-        return x + self.weight("embedding", shape, std=0.02)[positions]
+        return x + self.weight("embedding", shape, std=0.02, role="embedding")[positions]
 
 
 class Rotary(Positions):

@@ -31,7 +31,9 @@ class Recent(Part):
         added = jnp.zeros(())
         if config.bigrams:
             pairs = self.weight(
-                "bigram_embedding", {"bigrams": config.bigrams, "width": config.width}
+                "bigram_embedding",
+                {"bigrams": config.bigrams, "width": config.width},
+                role="embedding",
             )
             added += pairs[hashed(hashed(jnp.uint32(ids)) + jnp.uint32(own[1])) % config.bigrams]
         if config.matches:
@@ -41,7 +43,9 @@ class Recent(Part):
                 own, back, replace(mask, window=max(1, reach - LONGEST_MATCH))
             )
             lengths = {"lengths": LONGEST_MATCH + 1, "channels": config.width}
-            followers = self.kernels.lookup(self.weight("match_embedding", table), follower)
+            followers = self.kernels.lookup(
+                self.weight("match_embedding", table, role="embedding"), follower
+            )
             trust = self.weight("match_gain", lengths, mean=1.0)[length] * (length > 0)[..., None]
             added += trust * followers + self.weight("match_bias", lengths)[length]
         return GAIN * added

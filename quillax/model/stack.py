@@ -6,15 +6,18 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Int
 
 from quillax import plugins, sharding
 from quillax.config import ModelConfig, Remat
+from quillax.model.auxiliary import COLLECTIONS, Sown, layer_means
 from quillax.model.block import Block
 from quillax.model.cache import Cache
 from quillax.model.kernels import Kernels, Mask
 from quillax.model.layers import PRODUCT, Part, Stream
 from quillax.model.positions import SCHEMES, Rotate
+from quillax.model.roles import declared
 
 
 def is_scanned(config: ModelConfig, kernels: Kernels) -> bool:
@@ -34,14 +37,16 @@ class Stack(Part):
         cache: Cache | None = None,
         dropout_keys: Array | None = None,
         **inputs: Any,
-    ) -> tuple[Stream, Cache | None]:
+    ) -> tuple[Stream, Cache | None, list[Sown]]:
         """Every block also gets those of `inputs` that are not None."""
         extra = {name: value for name, value in inputs.items() if value is not None}
         scheme = SCHEMES[self.config.positions](self.config, name="positions")
         x = self.dropout(scheme.add(x, positions), dropout_keys, site=self.config.layers)
         x = x.astype(self.kernels.activations)
-        x, layers = self._blocks(x, mask, scheme.rotation(positions), cache, dropout_keys, extra)
-        return self.norm("final_norm", x), cache and Cache(layers, *mask.keys[:2], cache.ids)
+        x, layers, sown = self._blocks(
+            x, mask, scheme.rotation(positions), cache, dropout_keys, extra
+        )
+        return self.norm("final_norm", x), cache and Cache(layers, *mask.keys[:2], cache.ids), sown
 
     def _blocks(
         self,
@@ -51,25 +56,30 @@ class Stack(Part):
         cache: Cache | None,
         dropout_keys: Array | None,
         extra: dict[str, Any],
-    ) -> tuple[Stream, Any]:
+    ) -> tuple[Stream, Any, list[Sown]]:
         config, depth = self.config, self.config.layers
         kind = plugins.imported(config.block) if config.block else Block
         block = kind(config, self.kernels, parent=None)
 
         def initial(key: Array) -> Any:
-            one = jax.vmap(lambda key: block.init(key, x, mask, rotate, **extra)["params"])
-            stacked = one(jax.random.split(key, depth))
+            def one(key: Array) -> Any:
+                flat = flatten_dict(block.init(key, x, mask, rotate, **extra)["params"])
+                return unflatten_dict({path: declared(path[-1], flat[path]) for path in flat})
+
+            stacked = jax.vmap(one)(jax.random.split(key, depth))
             return nn.meta.add_axis(stacked, 0, {nn.PARTITION_NAME: "layers"})
 
         weights: Any = self.stored("blocks", initial)
         if self.is_initializing():
-            return x, ()
+            return x, (), []
 
         def layer(x: Stream, mask: Mask, weights: Any, index: Array, past: Any) -> Any:
             x = sharding.constrain(x, self.kernels.mesh, "batch", "sequence", "features")
             keys = folded(dropout_keys, index)
-            y, past = block.apply({"params": weights}, x, mask, rotate, past, keys, **extra)
-            return y.astype(x.dtype), past
+            (y, past), sown = block.apply(
+                {"params": weights}, x, mask, rotate, past, keys, **extra, mutable=COLLECTIONS
+            )
+            return y.astype(x.dtype), (past, layer_means(sown))
 
         def mask_of(index: int) -> Mask:
             # A cache can outlast the context, and no layer has learnt to look further.
@@ -85,15 +95,16 @@ class Stack(Part):
             run = jax.checkpoint(layer, policy=policy, prevent_cse=not scanned)
         if scanned:
             pasts = cache and jax.tree.map(lambda *layers: jnp.stack(layers), *cache.layers)
-            x, pasts = jax.lax.scan(
+            x, (pasts, sown) = jax.lax.scan(
                 lambda x, each: run(x, mask_of(0), *each), x, (weights, jnp.arange(depth), pasts)
             )
-            return x, tuple(unstacked(pasts))
-        run, caches = jax.jit(run), []  # Traced once for each kind of layer.
+            return x, tuple(unstacked(pasts)), [sown]
+        run, caches, reports = jax.jit(run), [], []  # Traced once for each kind of layer.
         for index, each in enumerate(unstacked(weights)):
-            x, written = run(x, mask_of(index), each, index, cache and cache.layers[index])
+            x, (written, sown) = run(x, mask_of(index), each, index, cache and cache.layers[index])
             caches.append(written)
-        return x, tuple(caches)
+            reports.append(sown)
+        return x, tuple(caches), reports
 
 
 def folded(keys: Array | None, number: Array | int) -> Array | None:

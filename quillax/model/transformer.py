@@ -11,6 +11,7 @@ from quillax import sharding
 from quillax.batch import UNSCORED, Batch, Tokens
 from quillax.config import ModelConfig, Remat
 from quillax.errors import InputError
+from quillax.model.auxiliary import Aux, Sown
 from quillax.model.cache import Cache, with_places, with_values
 from quillax.model.kernels import Kernels, Mask, Places
 from quillax.model.kernels.norm import unit_rms
@@ -54,18 +55,21 @@ class Transformer(Part):
     @nn.compact
     def __call__(
         self, tokens: Tokens, cache: Cache | None = None, dropout_keys: Array | None = None
-    ) -> tuple[Stream, Cache | None]:
-        """Final hidden states, and the cache with these tokens in it."""
-        config, source = self.config, None
+    ) -> tuple[Stream, Cache | None, Aux]:
+        """Final hidden states, the cache with these tokens in it, and what the parts reported."""
+        config, source, encoder_sown = self.config, None, list[Sown]()
         shape = {"vocabulary": self.padded_vocab_size, "width": config.width}
-        table = self.weight("embedding", shape, std=1.0 if config.normalises_embeddings else 0.02)
+        std = 1.0 if config.normalises_embeddings else 0.02
+        table = self.weight("embedding", shape, std=std, role="embedding")
         if not config.tie_embeddings:
-            self.weight("head", shape)
+            self.weight("head", shape, role="head")
         if config.value_embeddings:
-            self.weight("value_embedding", shape, std=0.5)
+            self.weight("value_embedding", shape, std=0.5, role="embedding")
 
         if config.has_source:
-            states = tokens.source and self._encoded(table, tokens.source, dropout_keys)
+            states = None
+            if tokens.source is not None:
+                states, _, encoder_sown = self._encoded(table, tokens.source, dropout_keys)
             positions, mask, source = paired(tokens, states, cache)
         else:
             mask = _mask(tokens, cache, config.is_causal)
@@ -80,7 +84,10 @@ class Transformer(Part):
             recent = Recent(config, self.kernels)
             nn.share_scope(self, recent)
             x += recent(tokens.ids, mask, cache and cache.ids, shape)
-        return stack(x, positions, mask, cache, dropout_keys, source=source, values=values)
+        x, cache, sown = stack(
+            x, positions, mask, cache, dropout_keys, source=source, values=values
+        )
+        return x, cache, Aux.of(encoder_sown + sown)
 
     def _embedded(self, table: Array, tokens: Tokens) -> tuple[Stream, Stream | None]:
         """The tokens' embeddings, and their value embeddings if there are any."""
@@ -89,11 +96,11 @@ class Transformer(Part):
         values = nn.unbox(self.get_variable("params", "value_embedding"))
         return x, None if values is None else self.kernels.lookup(values, tokens.ids)
 
-    def _encoded(self, table: Array, tokens: Tokens, dropout_keys: Array | None) -> Stream:
+    def _encoded(self, table: Array, tokens: Tokens, dropout_keys: Array | None) -> Any:
         config, mask = replace(self.config, architecture="encoder"), _mask(tokens, None, False)
         (x, values), keys = self._embedded(table, tokens), folded(dropout_keys, config.layers + 1)
         encoder = Stack(config, self.kernels, self.remat, name="encoder")
-        return encoder(x, mask.queries.positions, mask, None, keys, values=values)[0]
+        return encoder(x, mask.queries.positions, mask, None, keys, values=values)
 
     @nn.nowrap
     def logits(self, params: Params, hidden: Array) -> Float[Array, "... vocabulary"]:
@@ -130,9 +137,26 @@ class Transformer(Part):
         return self.kernels.log_probabilities(hidden, self._head(params), targets, self.vocab_size)
 
     @nn.nowrap
-    def forward(self, params: Params, *arguments: Any, **options: Any) -> Any:
-        """`apply`, for the one variable collection that there is."""
-        return self.apply({"params": params}, *arguments, **options)
+    def forward(
+        self,
+        params: Params,
+        tokens: Tokens,
+        cache: Cache | None = None,
+        dropout_keys: Array | None = None,
+    ) -> tuple[Stream, Any]:
+        """Final hidden states, and the cache with these tokens in it, if one was given."""
+        outputs: Any = self.apply({"params": params}, tokens, cache, dropout_keys)
+        hidden, cache, _ = outputs
+        return hidden, cache
+
+    @nn.nowrap
+    def forward_with_aux(
+        self, params: Params, tokens: Tokens, dropout_keys: Array | None = None
+    ) -> tuple[Stream, Aux]:
+        """Final hidden states, and the parts' auxiliary losses and statistics."""
+        outputs: Any = self.apply({"params": params}, tokens, None, dropout_keys)
+        hidden, _, aux = outputs
+        return hidden, aux
 
     @nn.nowrap
     def _head(self, params: Params) -> Array:

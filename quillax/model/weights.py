@@ -12,23 +12,41 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from quillax import sharding
 from quillax.batch import Tokens
 from quillax.model.kernels import Kernels
+from quillax.model.roles import Declared, Role
 from quillax.model.transformer import Params, Transformer
 from quillax.sharding import AnyMesh
 
 
 class Weight(NamedTuple):
+    """One array of the parameter tree. `Declared` explains the fields from `role` on."""
+
     shape: tuple[int, ...]
-    axes: tuple[str, ...]
+    axes: tuple[str | None, ...]
     name: str
     """Its keys in the tree, as in blocks.mlp.up."""
+    role: Role
+    active_share: float
+    inputs_first: bool
+    is_linear: bool
+    is_adapter: bool
 
-    @property
-    def is_adapter(self) -> bool:
-        return "rank" in self.axes
+    @classmethod
+    def of(cls, name: str, box: Declared) -> "Weight":
+        traits = box.role, box.active_share, box.inputs_first, box.is_linear, box.is_adapter
+        return cls(box.value.shape, box.names, name, *traits)
 
     @property
     def is_matrix(self) -> bool:
-        return len(self.axes) - self.axes.count("layers") > 1 and "channels" not in self.axes
+        return self.role != "vector"
+
+    @property
+    def fan_in(self) -> int:
+        """A hidden weight's inputs. Its last two axes are a matrix, and any others stack those."""
+        return self.shape[-2 if self.inputs_first else -1]
+
+    @property
+    def fan_out(self) -> int:
+        return self.shape[-1 if self.inputs_first else -2]
 
 
 def initial_params(model: Transformer, key: jax.Array) -> Params:
@@ -80,7 +98,7 @@ def overlaid(params: Params, some: Params) -> Params:
 def _layout(plain: Transformer) -> Params:
     boxes = _initializer(plain).eval_shape(jax.eval_shape(lambda: jax.random.key(0)))
     flat = flatten_dict(boxes, sep=".")
-    layout = {name: Weight(box.value.shape, box.names, name) for name, box in flat.items()}
+    layout = {name: Weight.of(name, box) for name, box in flat.items()}
     return unflatten_dict(layout, sep=".")
 
 
