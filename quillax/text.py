@@ -14,8 +14,7 @@ from quillax.files import PathLike, as_path, open_stream, reading, shown
 MAX_RECORD_CHARACTERS = 2**27
 MAX_NESTING = 200
 _READ_BYTES = 2**20
-# Files that were joined with `cat` keep their byte-order marks.
-_BLANKS = re.compile(r"[ \t\r\n\ufeff]*")
+_BLANKS = re.compile(r"[ \t\r\n]*")
 
 
 def decode(file: IO[bytes], name: str, encoding: str = "utf-8", remedy: str = "") -> Iterator[str]:
@@ -107,8 +106,7 @@ class _JsonCursor:
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
-        if found:
-            self.at += 1
+        self.at += found
         return found
 
     def value(self) -> Any:

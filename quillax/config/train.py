@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quillax.errors import InputError
+from quillax.plugins import is_import_path
 from quillax.settings import (
     Count,
     Positive,
@@ -52,6 +53,11 @@ class TrainConfig(Settings):
         "What a block recomputes in the backward pass: nothing, all but its matrix products, or "
         "everything. By default the least that fits.",
     )
+    objective: str = setting(
+        "cross-entropy",
+        "What training minimises: cross-entropy on the next or the masked tokens, or "
+        "my_package:objective.",
+    )
     label_smoothing: ProperFraction = setting(
         0.0, "The share of each training target that is spread over the whole vocabulary."
     )
@@ -94,3 +100,15 @@ class TrainConfig(Settings):
         given = [f"train.{name}" for name in BUDGETS if getattr(self, name) is not None]
         if len(given) > 1:
             raise InputError(f"Give one budget, not {' and '.join(given)}.")
+        if self.objective == "cross-entropy":
+            return
+        if not is_import_path(self.objective):
+            raise InputError(
+                f"train.objective cannot be {self.objective!r:.80}. Choose cross-entropy or "
+                "my_package:objective."
+            )
+        if self.label_smoothing:
+            raise InputError(
+                f"train.label-smoothing is for cross-entropy, and {self.objective} would not see "
+                "it. Set it to 0."
+            )

@@ -1,4 +1,4 @@
-"""What a run would cost. Nothing is allocated, compiled or written to its folder."""
+"""What a run would cost. The model is not allocated or compiled, and the folder is left alone."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from quillax.model import Kernels, Transformer, flops_per_token, parameter_count
 from quillax.model.kernels.hardware import Device
 from quillax.train import resume
 from quillax.train.plan import Plan
+from quillax.train.plugin_checks import check_plugins
 from quillax.train.preflight import Preflight
 
 # Text of so few rows may be too short to train on, and is quick to tokenize.
@@ -67,6 +68,7 @@ def estimate(preflight: Preflight, device_name: str | None = None) -> Estimate:
     outline = _judged(preflight, kernels) or _exact(preflight, kernels)
     config, model = outline.config, outline.model
     sharding.mesh_shape(config, devices)  # The rows' length is only now known.
+    check_plugins(config, model)
     plan = Plan.choose(config, model, device)
 
     tokens = outline.steps * config.train.batch_size * config.row_length

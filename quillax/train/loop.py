@@ -28,6 +28,7 @@ from quillax.train import assess, soundness
 from quillax.train.feeder import Feeder
 from quillax.train.metrics import MetricsLog, Row
 from quillax.train.monitor import Dispatched, Monitor
+from quillax.train.objectives import Objective, objective_for
 from quillax.train.plan import Plan
 from quillax.train.signals import StopRequest, in_background
 from quillax.train.step import (
@@ -49,14 +50,13 @@ class Fetched(NamedTuple):
 
 def step_program(config: Config, plan: Plan) -> Any:
     """The jitted step. It reuses the memory of the state that it is given."""
-    return _jitted_step(
-        plan.model, config.optimizer.without_schedule(), config.train.label_smoothing
-    )
+    objective = objective_for(config.train)
+    return _jitted_step(plan.model, config.optimizer.without_schedule(), objective)
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
-def _jitted_step(model: Transformer, config: OptimizerConfig, smoothing: float) -> Any:
-    step = functools.partial(train_step, model, config, smoothing=smoothing)
+def _jitted_step(model: Transformer, config: OptimizerConfig, objective: Objective) -> Any:
+    step = functools.partial(train_step, model, config, objective=objective)
     placed = state_shardings(model, config)
     return model.kernels.jit(step, donate_argnums=0, out_shardings=(placed, None))
 

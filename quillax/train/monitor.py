@@ -71,7 +71,10 @@ class Monitor:
 
         if not math.isfinite(loss + norm):
             log.warning(f"Step {step} was skipped: loss {loss:.3g}, gradient norm {norm:.3g}.")
-        self.bad_steps = self.bad_steps + 1 if is_bad(loss, norm, self.vocab_size) else 0
+        if is_bad(loss, norm, self.run.config, self.vocab_size):
+            self.bad_steps += 1
+        else:
+            self.bad_steps = 0
         row = {
             "step": step,
             "loss": loss,
@@ -83,6 +86,7 @@ class Monitor:
             "data_wait_seconds": round(self._data_wait, 6),
             "skipped_steps": int(metrics.skipped),
         }
+        row |= {name: float(value) for name, value in metrics.custom.items()}
         if self.bad_steps >= BAD_STEPS_TO_DIVERGE:
             raise self.diverged(row)
         return row

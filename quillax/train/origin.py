@@ -26,6 +26,7 @@ FINETUNING_ROW = 1024
 RATE_TIMES_WIDTH, WIDTH_SCALED_RATE, LORA_RATE = 0.06, 5e-4, 5e-4
 
 _MAY_CHANGE = {"dropout", "lora_rank", "lora_alpha", "context", "window", "global_every"}
+_PLUGIN_SETTINGS = ("model", "block"), ("optimizer", "name"), ("train", "objective")
 _ROPE = {"rope_base", "rope_factor", "rope_bands"}
 
 
@@ -38,8 +39,9 @@ def inherited(
         return finetuning(parent, run_dir, *layers)  # It has no recipe to hand down.
     run = earlier or RunFolder(parent).read()
     allowed = _with_those_typed(allow_plugin, layers)
-    for name in run.config.model.block, run.config.optimizer.name:
-        check_allowed(name, allowed, run_dir if earlier else parent)
+    recorded = run.config.to_dict()
+    for section, key in _PLUGIN_SETTINGS:
+        check_allowed(recorded[section][key], allowed, run_dir if earlier else parent)
     typed = {key.replace("-", "_") for layer in layers for key in layer.get("data", ())}
     if "paths" in typed:
         layers = ({"data": {"weights": (), "targets": ()}}, *layers)
@@ -79,9 +81,10 @@ def finetuning(
 
 
 def _with_those_typed(allowed: Allowed, layers: Sequence[Mapping[str, Any]]) -> list[Any]:
-    """A plug-in that the user's own settings name needs no further leave."""
-    places = ("model", "block"), ("optimizer", "name")
-    typed = [layer.get(section, {}).get(key) for layer in layers for section, key in places]
+    """A plug-in that the user's own settings name needs no --allow-plugin."""
+    typed = [
+        layer.get(section, {}).get(key) for layer in layers for section, key in _PLUGIN_SETTINGS
+    ]
     return typed + ([allowed] if isinstance(allowed, str) else list(allowed))
 
 

@@ -13,7 +13,7 @@ _FIXED = {
     # The data's fingerprint stands in for its other settings.
     "data": {"weights", "validation", "isolate_documents"},
     "train": {*BUDGETS, "batch_size", "sequence_length", "seed", "precision"}
-    | {"embeddings_from", "label_smoothing"},
+    | {"embeddings_from", "label_smoothing", "objective"},
     **{section: set(Config().to_dict()[section]) for section in ("model", "optimizer")},
 }
 

@@ -1,5 +1,6 @@
 """One optimizer step, as a pure function."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +12,20 @@ from jaxtyping import Array, ArrayLike
 from quillax import sharding
 from quillax.batch import UNSCORED, Batch
 from quillax.config import Config, OptimizerConfig
-from quillax.model import Params, Transformer, initial_params
+from quillax.model import Aux, Params, Transformer, initial_params
 from quillax.model.weights import abstract_params, overlaid
 from quillax.sharding import AnyMesh
+from quillax.train.metric_names import AUX_LOSS, STATISTIC
+from quillax.train.objectives import CROSS_ENTROPY, Loss, Objective
 from quillax.train.optimizer import make_optimizer, trainable
 from quillax.train.schedule import learning_rate
+
+type Metrics = dict[str, Array]
 
 
 class TrainState(NamedTuple):
     params: Params
-    optimizer: Any
+    optimizer: optax.OptState
     skipped: Array
     """How many steps were left out because their gradient was not finite."""
 
@@ -43,9 +48,12 @@ class StepMetrics(NamedTuple):
     loss: Array
     gradient_norm: Array
     skipped: Array
+    custom: Metrics
+    """The objective's metrics, and the parts' auxiliary losses and statistics."""
 
 
 def key_data(seed: int, step: int = 0) -> np.ndarray:
+    """The words of a random key, made on the host. Step 0's decides the initial weights."""
     return np.random.SeedSequence(seed, spawn_key=[step]).generate_state(2)
 
 
@@ -55,20 +63,25 @@ def train_step(
     state: TrainState,
     batch: Batch,
     inputs: StepInputs,
-    smoothing: float = 0.0,
+    objective: Objective = CROSS_ENTROPY,
 ) -> tuple[TrainState, StepMetrics]:
-    """`batch` has shape [micro-batches, rows, sequence]."""
-    moving = trainable(model, config, state.params)
-    loss, gradients = loss_and_gradients(model, state.params, batch, inputs.key, moving, smoothing)
+    """Update the trainable parameters, unless the loss or its gradient is not finite.
+
+    `batch` has shape [micro-batches, rows, sequence].
+    """
+    params = trainable(model, config, state.params)
+    loss, gradients, custom = loss_and_gradients(
+        model, state.params, batch, inputs.key, params, objective
+    )
     optimizer = make_optimizer(model, config, inputs.learning_rate, inputs.weight_decay)
-    updates, optimizer_state = optimizer.update(gradients, state.optimizer, moving)
-    stepped = TrainState(optax.apply_updates(moving, updates), optimizer_state, state.skipped)
+    updates, optimizer_state = optimizer.update(gradients, state.optimizer, params)
+    updated = TrainState(optax.apply_updates(params, updates), optimizer_state, state.skipped)
 
     norm = optax.tree.norm(gradients)
-    unchanged = TrainState(moving, state.optimizer, state.skipped + 1)
-    kept = optax.tree.where(jnp.isfinite(loss + norm), stepped, unchanged)
+    unchanged = TrainState(params, state.optimizer, state.skipped + 1)
+    kept = optax.tree.where(jnp.isfinite(loss + norm), updated, unchanged)
     state = kept._replace(params=overlaid(state.params, kept.params))
-    return state, StepMetrics(loss, norm, state.skipped)
+    return state, StepMetrics(loss, norm, state.skipped, custom)
 
 
 def loss_and_gradients(
@@ -76,28 +89,61 @@ def loss_and_gradients(
     params: Params,
     batch: Batch,
     key: ArrayLike,
-    moving: Params | None = None,
-    smoothing: float = 0.0,
-) -> tuple[Array, Params]:
-    """The mean loss over every scored token of all the micro-batches, and its gradient.
+    trainable_params: Params | None = None,
+    objective: Objective = CROSS_ENTROPY,
+) -> tuple[Array, Params, Metrics]:
+    """Gradient accumulation: the objective's mean over all the micro-batches, and its gradient.
 
-    The gradient is for `moving`, some of the parameters, or else for all.
+    The gradient also includes the parts' auxiliary losses, averaged over the rows. It is with
+    respect to `trainable_params`, or else to all of `params`.
     """
-    moving = moving or params
+    trainable_params = trainable_params or params
     count, rows, _ = batch.targets.shape
-    weight = jnp.maximum(1, jnp.sum(batch.targets != UNSCORED))
+    micro_batches = batch, jnp.arange(count * rows).reshape(count, rows)
 
-    def share_of_loss(moving: Params, micro_batch: Batch, examples: Array) -> Array:
-        keys = None
-        if model.config.dropout:
-            keys = jax.vmap(jax.random.fold_in, (None, 0))(random_key(key), examples)
-        return model.loss(overlaid(params, moving), micro_batch, keys, smoothing)[0] / weight
+    @functools.partial(jax.jit, inline=True)  # It is used twice, but traced once.
+    def evaluate(trained: Params, micro_batch: Batch, row_numbers: Array) -> tuple[Loss, Aux]:
+        all_params = overlaid(params, trained)
+        keys = _dropout_keys(key, row_numbers) if model.config.dropout else None
+        hidden, aux = model.forward_with_aux(all_params, micro_batch.tokens, keys)
+        return Loss(*objective(model, all_params, micro_batch, hidden)), aux
 
-    def add(total: Any, each: tuple[Batch, Array]) -> tuple[Any, None]:
-        return optax.tree.add(total, jax.value_and_grad(share_of_loss)(moving, *each)), None
+    # If the weight is a count of targets, the compiler drops the rest of this pass.
+    weights = jax.lax.map(lambda each: evaluate(trainable_params, *each)[0].weight, micro_batches)
+    total_weight = jnp.where(weights.any(), weights.sum(), 1)
+    total_rows = jnp.maximum(1, _is_scored(batch).sum())
 
-    zeros = jnp.zeros(()), optax.tree.zeros_like(moving)
-    return jax.lax.scan(add, zeros, (batch, jnp.arange(count * rows).reshape(count, rows)))[0]
+    def contribution(trained: Params, micro_batch: Batch, row_numbers: Array) -> tuple[Array, Any]:
+        """What a micro-batch adds to the quantity that is minimised, and to those logged."""
+        loss, aux = evaluate(trained, micro_batch, row_numbers)
+        loss = jax.tree.map(lambda total: total / total_weight, loss)
+        aux = jax.tree.map(lambda means: jnp.sum(means * _is_scored(micro_batch)) / total_rows, aux)
+        return loss.sum + sum(aux.losses.values()), (loss.sum, _named_metrics(loss, aux))
+
+    def accumulate(total: Params, micro_batch: tuple[Batch, Array]) -> tuple[Params, Any]:
+        gradients, values = jax.grad(contribution, has_aux=True)(trainable_params, *micro_batch)
+        return optax.tree.add(total, gradients), values
+
+    zeros = optax.tree.zeros_like(trainable_params)
+    gradients, values = jax.lax.scan(accumulate, zeros, micro_batches)
+    loss, metrics = jax.tree.map(jnp.sum, values)
+    return loss, gradients, metrics
+
+
+def _is_scored(batch: Batch) -> Array:
+    """For each row. The others only pad the batch."""
+    return jnp.any(batch.targets != UNSCORED, axis=-1)
+
+
+def _named_metrics(loss: Loss, aux: Aux) -> Metrics:
+    metrics = {name: jnp.asarray(value) for name, value in loss.metrics.items()}
+    metrics |= {AUX_LOSS + name: value for name, value in aux.losses.items()}
+    return metrics | {STATISTIC + name: value for name, value in aux.statistics.items()}
+
+
+def _dropout_keys(key: ArrayLike, row_numbers: Array) -> Array:
+    """A row's key depends on its place in the whole batch, however that is split."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(random_key(key), row_numbers)
 
 
 def initial_state(model: Transformer, config: OptimizerConfig, key: ArrayLike) -> TrainState:
@@ -105,8 +151,8 @@ def initial_state(model: Transformer, config: OptimizerConfig, key: ArrayLike) -
 
 
 def state_from(model: Transformer, config: OptimizerConfig, params: Params) -> TrainState:
-    moving = trainable(model, config, params)
-    return TrainState(params, make_optimizer(model, config, 0, 0).init(moving), jnp.int32(0))
+    optimizer = make_optimizer(model, config, learning_rate=0, weight_decay=0)
+    return TrainState(params, optimizer.init(trainable(model, config, params)), jnp.int32(0))
 
 
 def state_shardings(model: Transformer, config: OptimizerConfig) -> TrainState:

@@ -22,6 +22,7 @@ from quillax.train.dry_run import Estimate, estimate
 from quillax.train.feeder import rows_on
 from quillax.train.loop import Loop
 from quillax.train.plan import Plan
+from quillax.train.plugin_checks import check_plugins
 from quillax.train.preflight import Preflight
 from quillax.train.recorded_data import remember_named
 from quillax.train.start import first_state
@@ -99,6 +100,7 @@ def _planned(preflight: Preflight) -> tuple[Run, Plan, Batches]:
     _check_hosts_agree("data", corpus.fingerprint)
     _check_hosts_agree("run folder", (run.steps, run.history.position, preflight.result))
     sharding.mesh_shape(run.config, jax.device_count())  # The rows' length is only now known.
+    cluster.together(lambda: check_plugins(run.config, model))
     # Hosts must choose alike, so they plan for the smallest among them.
     device = replace(device, memory=cluster.lowest(device.memory // MEBIBYTE) * MEBIBYTE)
     plan = Plan.choose(run.config, model, device)
