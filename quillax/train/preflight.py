@@ -12,7 +12,7 @@ from quillax.data.packed_corpus import open_data
 from quillax.data.position import Position
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
-from quillax.files import PathLike
+from quillax.files import PathLike, as_path, shown
 from quillax.interop.stored import StoredModel
 from quillax.model import Kernels, Transformer
 from quillax.saved.run_folder import History, Run, RunFolder
@@ -81,7 +81,7 @@ class Preflight:
         if self.earlier:
             return self.earlier.history.data_rules
         trunk = self.parent.trunk if self.parent else None
-        if trunk and trunk.config.data.paths == self.config.data.paths:
+        if trunk and _absolute(trunk.config.data.paths) == _absolute(self.config.data.paths):
             return trunk.history.data_rules
         return sources.RULES
 
@@ -174,3 +174,8 @@ class Preflight:
                 "its own yet. Give --train.embeddings-from again."
             )
         return embedding_donor(self.config)
+
+
+def _absolute(paths: Sequence[str]) -> list[str]:
+    """As a run's record has them."""
+    return [shown(as_path(path)) for path in paths]
