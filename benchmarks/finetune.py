@@ -14,7 +14,9 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
 parser.add_argument("--limit", type=int, default=256)
 parser.add_argument("--rank", type=int, default=16)
 parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16], help="The peer's.")
-parser.add_argument("--torch-precision", default="float32")
+parser.add_argument(
+    "--precision", choices=["float32", "bfloat16"], default="float32", help="Both sides'."
+)
 parser.add_argument("--torch-python", default=sys.executable, help="Has transformers and peft.")
 parser.add_argument("--as-peer", metavar="EXAMPLES", help=argparse.SUPPRESS)
 flags = parser.parse_args()
@@ -26,20 +28,18 @@ if flags.as_peer:
 
     with open(flags.as_peer) as file:  # Sorted by length, which leaves almost no padding.
         found, size = sorted(json.load(file), key=lambda each: len(each[0])), flags.batch_sizes[0]
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        flags.model, dtype=flags.torch_precision
-    )
+    base = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=flags.precision)
     lora = peft.LoraConfig(r=flags.rank, lora_alpha=32, target_modules="all-linear")
     model = peft.get_peft_model(base, lora).train()
-    moving = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer, started = torch.optim.AdamW(moving, 5e-4, fused=True), time.perf_counter()
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer, started = torch.optim.AdamW(trainable, 5e-4, fused=True), time.perf_counter()
     for start in range(0, len(found), size):
         ids, scored = (
             torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, column)], batch_first=True)
             for column in zip(*found[start : start + size], strict=True)
         )
         model(ids, labels=ids.where(scored, -100), use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(moving, 1.0)
+        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
         optimizer.zero_grad()
     print(json.dumps({"seconds": time.perf_counter() - started}))
@@ -62,6 +62,7 @@ with tempfile.TemporaryDirectory() as scratch, open(flags.data, encoding="utf-8"
         json.dump(rows, file)
 
     settings = ["--lora-rank", flags.rank, "--data", data, "--data.validation=0"]
+    settings += ["--train.precision", flags.precision]
     ours = quillax("finetune", "--from", f"hf:{flags.model}", *settings)
     seconds = ours["tokens"] / ours["tokens_per_second"]
     runs = {"Quillax": (seconds, ours)}

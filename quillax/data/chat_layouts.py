@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quillax.data.cells import as_flag, as_nested, as_text, is_blank
-from quillax.data.chat_template import checked
+from quillax.data.chat_template import checked, checked_variables
 from quillax.errors import InputError
 from quillax.text import described
 
@@ -21,8 +21,10 @@ _ANSWERS = ("output", "response", "completion", "solution", "answer")
 _MATERIAL = ("input", "context")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
-# Each says whether a turn is trained on: OpenAI's, ms-swift's two, and axolotl's two.
-_TURN_FLAGS = ("weight", "loss", "loss_scale", "train", "training")
+# Each says whether a turn is trained on: OpenAI's, ms-swift's two, axolotl's two, and two others.
+_TURN_FLAGS = ("weight", "loss", "loss_scale", "train", "training", "label", "loss_mask")
+# Tools differ on whether a mask of 1 keeps a turn in the loss or takes it out.
+_UNCLEAR_FLAGS = ("mask", "masked")
 _PART_MASKS = ("train_detail", "training_detail", "reasoning_training_detail")
 # TRL's and LLaMA-Factory's verdicts on the last reply.
 _VERDICTS = ("label", "kto_tag")
@@ -35,11 +37,12 @@ _REFUSED = {
         "images, sound or video": "image images audio audios video videos objects",
         "documents for the template": "documents",
         "a multiple-choice question": "choices options",
-        "its own token ids or loss mask": "input_ids labels completion_mask assistant_masks",
+        "its own token ids or loss mask": (
+            "input_ids labels loss_mask completion_mask assistant_masks"
+        ),
     }.items()
     for key in keys.split()
 }
-_SET_BY_US = {"messages", "add_generation_prompt", "continue_final_message", "tools", "documents"}
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,8 @@ def chat_of(record: Any, *, is_flat: bool = False) -> Chat:
         _settle_weight(message, turn["content"], number)
     _apply_verdicts(messages, fields)
     _refuse_stray_turns(messages, fields)
-    variables = _variables(fields.pop("chat_template_kwargs", {}))
+    given = as_nested(fields.pop("chat_template_kwargs", {}), "chat_template_kwargs")
+    variables = checked_variables(given)
     is_completion = len(messages) == 2 and messages[0]["content"] == named.get("prompt")
     return Chat(messages, variables, list(fields), is_completion and not _list_key(named))
 
@@ -206,6 +210,8 @@ def _exchange(
     if isinstance(answered, list):
         return turns + _turns(answered)
     reply = {"role": "assistant", "content": as_text(answered)}
+    if "reasoning_content" in fields:
+        reply["reasoning_content"] = fields.pop("reasoning_content")
     if isinstance(answered, str) and not answered.strip():  # A row that was never filled in.
         reply["weight"] = 0
     return [*turns, reply]
@@ -224,6 +230,12 @@ def _settle_weight(message: dict[str, Any], content: Any, number: int) -> None:
     for key in _PART_MASKS:
         if key in message:
             raise InputError(f"Message {number} has {key}, but only whole turns can be masked.")
+    for key in _UNCLEAR_FLAGS:
+        if key in message:
+            raise InputError(
+                f"Message {number} has {key}, whose meaning differs between tools. Remove it, and "
+                "give the weight 0 to a reply that is not to be trained on."
+            )
     for part in content if isinstance(content, list) else []:
         for key in _TURN_FLAGS:
             if not is_blank(part.get(key)) and not as_flag(part[key], f"A part's {key}"):
@@ -271,13 +283,3 @@ def _refuse_stray_turns(messages: list[dict[str, Any]], fields: Mapping[str, Any
                 f"the field {key!r} holds text that the chat lacks, and its place is unclear. "
                 "Move the text into the chat, or remove the field."
             )
-
-
-def _variables(given: Any) -> dict[str, Any]:
-    variables = as_nested(given, "chat_template_kwargs")
-    if not isinstance(variables, dict):
-        raise InputError(f"chat_template_kwargs must be an object: {given!r:.60}.")
-    variables = {key: value for key, value in variables.items() if not is_blank(value)}
-    for key in sorted(_SET_BY_US & variables.keys()):
-        raise InputError(f"chat_template_kwargs cannot set {key}.")
-    return variables

@@ -10,7 +10,7 @@ from quillax.config import DataConfig
 from quillax.console import log
 from quillax.data.cells import UnreadFields
 from quillax.data.chat_layouts import Chat
-from quillax.data.chat_template import REASONING_KEYS, Template
+from quillax.data.chat_template import REASONING_KEYS, Template, has_default, with_defaults
 from quillax.data.conversations import read_conversations
 from quillax.data.formats import SourceFile
 from quillax.data.markers import HOW_TO_PARSE, is_rendered_prompt
@@ -35,8 +35,19 @@ class ChatReader:
     """Tokenizes conversations, and cuts them to `limit` inputs."""
 
     def __init__(self, tokenizer: Tokenizer, config: DataConfig, limit: int) -> None:
-        self.tokenizer, self.config, self.limit, self._longest = tokenizer, config, limit, 0
-        self._counts, self._unread, self._tried = Counter[str](), UnreadFields(), set[str]()
+        self.tokenizer, self.config, self.limit = tokenizer, config, limit
+        self._longest = 0
+        self._counts = Counter[str]()
+        self._unread = UnreadFields()
+        self._tried_fields = set[str]()
+        self._common_variables: dict[str, Any] | None = None
+
+    @property
+    def trained_tokenizer(self) -> Tokenizer:
+        """For the model that learns these chats, so that by default it is prompted as they are."""
+        if not self._common_variables:
+            return self.tokenizer
+        return with_defaults(self.tokenizer, self._common_variables)
 
     @property
     def row_length(self) -> int:
@@ -77,6 +88,7 @@ class ChatReader:
                 found = self._examples_of(chat)
                 if found:
                     self._unread.add([*chat.unread, *self._ignored_by_template(chat)])
+                    self._keep_common_variables(chat.variables)
             except InputError as error:
                 raise InputError(f"{place}: {error}") from None
             self._count_unusual_messages(chat)
@@ -94,6 +106,12 @@ class ChatReader:
             )
         return [rendered_example(self.tokenizer, prompt["content"], reply["content"])]
 
+    def _keep_common_variables(self, variables: dict[str, Any]) -> None:
+        common = variables if self._common_variables is None else self._common_variables
+        self._common_variables = {
+            key: value for key, value in common.items() if variables.get(key) == value
+        }
+
     def _count_unusual_messages(self, chat: Chat) -> None:
         for number, message in enumerate(chat.messages):
             is_reply, is_empty = message["role"] == "assistant", not message["content"].strip()
@@ -110,11 +128,11 @@ class ChatReader:
         Each is tried on the first chat that has it.
         """
         fields = {key for message in chat.messages for key in message} - _READ_BY_US
-        for key in sorted((fields | chat.variables.keys()) - self._tried):
-            self._tried.add(key)
+        for key in sorted((fields | chat.variables.keys()) - self._tried_fields):
+            self._tried_fields.add(key)
             messages = [_without(message, key) for message in chat.messages]
             bare = Chat(messages, _without(chat.variables, key), [])
-            if self._texts(chat) == self._texts(bare):
+            if self._texts(chat) == self._texts(bare) and not has_default(self.tokenizer, key):
                 yield key
 
     def _texts(self, chat: Chat) -> list[str]:

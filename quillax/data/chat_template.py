@@ -3,6 +3,7 @@
 import datetime
 import functools
 import re
+import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ _NOT_IMPLEMENTED = (
 ).split()
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _MAX_NESTING = 32
+_SET_BY_US = {"messages", "add_generation_prompt", "continue_final_message", "tools", "documents"}
 
 # Half of a surrogate pair, which no cleaned text holds. The text is cut here before encoding.
 CUT = "\udfff"
@@ -31,6 +33,11 @@ _TEMPLATE = (
     "{{ OPEN + message['role'] + '\\n' + message['content'] + CLOSE + '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ OPEN + 'assistant\\n' }}{% endif %}"
 )
+# Jinja drops the line break after a block, so such a line adds nothing to a prompt.
+_DEFAULT_LINE = string.Template(
+    "{# Default #}{% if $key is not defined %}{% set $key = $value %}{% endif %}\n"
+)
+_DEFAULT = re.compile(r"(?m)^(\{# Default #\}\{% if (\w+) is not defined %\}.*\n)")
 
 
 def with_template(tokenizer: Tokenizer, *, trains_embeddings: bool = True) -> Tokenizer:
@@ -49,6 +56,35 @@ def with_template(tokenizer: Tokenizer, *, trains_embeddings: bool = True) -> To
     parts = {"START": start, "OPEN": opening, "CLOSE": closing}
     template = re.sub("|".join(parts), lambda part: repr(parts[part[0]]), _TEMPLATE)
     return tokenizer.used_with(chat_template=template).also_stopping_at(tokenizer.special[closing])
+
+
+def with_defaults(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer, with a template that assumes these variables where it is given none.
+
+    They are written into the template, so that an export has them too.
+    """
+    template = Template(tokenizer)
+    lines = {key: line for line, key in _DEFAULT.findall(template.source)}
+    for key, value in template.escaped(variables).items():
+        if key.isidentifier() and key in template.source:
+            lines[key] = _DEFAULT_LINE.substitute(key=key, value=repr(value))
+    source = "".join(lines.values()) + _DEFAULT.sub("", template.source)
+    return tokenizer.used_with(chat_template=source)
+
+
+def has_default(tokenizer: Tokenizer, variable: str) -> bool:
+    """Whether `with_defaults` has given the variable a value."""
+    return any(key == variable for _, key in _DEFAULT.findall(Template(tokenizer).source))
+
+
+def checked_variables(given: Any) -> dict[str, Any]:
+    """A request's or a record's `chat_template_kwargs`, without those that are blank."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"chat_template_kwargs must be an object: {given!r:.60}.")
+    variables = {key: value for key, value in given.items() if not is_blank(value)}
+    if reserved := _SET_BY_US & variables.keys():
+        raise InputError(f"chat_template_kwargs cannot set {min(reserved)}.")
+    return variables
 
 
 def checked(messages: Any) -> list[dict[str, Any]]:
@@ -93,9 +129,10 @@ def chat_ids(
     *,
     reply: bool = True,
     date: datetime.date | None = None,
+    variables: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """A conversation's ids. With `reply`, they end where the assistant's next turn begins."""
-    template = Template(tokenizer, date)
+    template = Template(tokenizer, date, checked_variables({} if variables is None else variables))
     (text,) = template.render((messages, reply))
     return template.encode(text)
 

@@ -7,14 +7,14 @@ from typing import Any
 from quillax.config import DataConfig
 from quillax.data.cells import is_blank
 from quillax.data.chat_layouts import Chat, are_chat_columns, chat_of, is_chat
-from quillax.data.documents import read_pieces, read_rows
-from quillax.data.formats import SourceFile
+from quillax.data.documents import read_beginning, read_rows
+from quillax.data.formats import SourceFile, first_json_record
 from quillax.data.sources import find
 from quillax.data.tables import DELIMITERS
 from quillax.errors import InputError
 from quillax.files import shown
 
-_HEADER_BYTES = 4096
+_HEADER_CHARACTERS = 4096
 
 
 def holds_chats(
@@ -25,7 +25,7 @@ def holds_chats(
         return False
     for number, found in enumerate(find(paths, quietly=True).documents):
         # Looking into every file of a large corpus would be slow.
-        file = _as_table_if_headed(found, config) if number == 0 else found
+        file = _with_kind_of_content(found, config) if number == 0 else found
         if file.has_records:
             for _, record in _filled_rows(file, config):
                 return is_chat(record)
@@ -34,7 +34,7 @@ def holds_chats(
 
 def read_conversations(file: SourceFile, config: DataConfig) -> Iterator[tuple[str, Chat]]:
     """Each chat, after its place for messages."""
-    file = _as_table_if_headed(file, config)
+    file = _with_kind_of_content(file, config)
     if not file.has_records:
         raise InputError(
             f"{shown(file.location)} is plain text, but other data is chats. Train on one kind, "
@@ -48,15 +48,17 @@ def read_conversations(file: SourceFile, config: DataConfig) -> Iterator[tuple[s
         yield place, chat
 
 
-def _as_table_if_headed(file: SourceFile, config: DataConfig) -> SourceFile:
-    """Spreadsheets save tables as .txt too. One is known by the columns of a chat in its header."""
-    if file.kind in ("text", None):
-        text, _ = next(read_pieces(file, config), (b"", True))
-        header = text[:_HEADER_BYTES].decode(errors="replace").splitlines()[:1]
-        for delimiter in DELIMITERS:
-            columns = next(csv.reader(header, delimiter=delimiter), [])
-            if are_chat_columns(columns):
-                return file._replace(kind="table")
+def _with_kind_of_content(file: SourceFile, config: DataConfig) -> SourceFile:
+    """Chats are saved as .txt too. They are known by a table's header, or by their first record."""
+    if file.kind not in ("text", None):
+        return file
+    beginning = read_beginning(file, config)
+    if file.is_txt and is_chat(first_json_record(beginning)):
+        return file._replace(kind="json")
+    header = beginning[:_HEADER_CHARACTERS].splitlines()[:1]
+    for delimiter in DELIMITERS:
+        if are_chat_columns(next(csv.reader(header, delimiter=delimiter), [])):
+            return file._replace(kind="table")
     return file
 
 

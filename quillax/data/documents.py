@@ -11,7 +11,7 @@ from quillax.config import DataConfig
 from quillax.console import log
 from quillax.data import tables
 from quillax.data.columnar import BATCH_ROWS, MissingColumn, columnar_rows
-from quillax.data.formats import SourceFile, ending_of
+from quillax.data.formats import SourceFile, first_json_record
 from quillax.data.sources import current_rules
 from quillax.data.tokenizer import to_utf8
 from quillax.data.unpacking import Content, open_content
@@ -51,7 +51,7 @@ def read_pieces(
             chunks = _text_chunks(content, file, config.encoding, advance)
             first = next(chunks, "")
             chunks = itertools.chain([first], chunks)
-            if file.kind == "json":
+            if file.kind == "json" or (file.is_txt and config.text_key in first_json_record(first)):
                 texts = _json_texts(chunks, shown(file.location), config.text_key)
             elif _is_table(file, first, config.text_key):
                 texts = _table_texts(chunks, file, config.text_key)
@@ -103,6 +103,12 @@ def _stored_rows(file: SourceFile, config: DataConfig) -> Iterator[tuple[str, An
             records = json_records(chunks, name)
         for line, record in records:
             yield f"{name}, line {line}", record
+
+
+def read_beginning(file: SourceFile, config: DataConfig) -> str:
+    """The first megabyte or so of a text file."""
+    with open_content(file) as content:
+        return next(_text_chunks(content, file, config.encoding), "")
 
 
 def read_lines(file: SourceFile, config: DataConfig) -> Iterator[str]:
@@ -171,7 +177,7 @@ def _refuse_binary(head: bytes, name: str) -> None:
 def _is_table(file: SourceFile, beginning: str, key: str) -> bool:
     if file.kind is None:
         return tables.begins_with_header(beginning, key, tables.DELIMITERS)
-    if file.kind == "text" and ending_of(file.location) == ".txt":  # As Excel names a TSV.
+    if file.is_txt:
         return tables.begins_with_header(beginning, key, "\t")
     return file.kind == "table"
 

@@ -1,8 +1,9 @@
 """The format of a data file, told by its name or else by its first bytes."""
 
+import json
 import posixpath
 import re
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from quillax.files import shown
 
@@ -63,6 +64,11 @@ class SourceFile(NamedTuple):
         return self.kind in ("json", "table", "parquet", "arrow")
 
     @property
+    def is_txt(self) -> bool:
+        """Whether it has the ending that spreadsheets and browsers also give files of records."""
+        return self.kind == "text" and ending_of(self.location) == ".txt"
+
+    @property
     def compression(self) -> str | None:
         """The one that its name gives."""
         endings = _split_name(self.location)[1]
@@ -86,6 +92,15 @@ def kind_by_name(name: str) -> Kind | None:
 
 def kind_by_content(head: bytes) -> Kind | None:
     return next((kind for kind, start in _SIGNATURES.items() if re.match(start, head)), None)
+
+
+def first_json_record(beginning: str) -> dict[str, Any]:
+    """The object on the first line of a text, which is empty if that line holds anything else."""
+    try:
+        record = json.loads(beginning.partition("\n")[0])
+    except ValueError, RecursionError:
+        return {}
+    return record if isinstance(record, dict) else {}
 
 
 def first_release_kind(name: str) -> Kind | None:

@@ -63,9 +63,8 @@ def open_data(config: Config, tokenizer: Tokenizer | None = None, *, verify: boo
         for each in (training, held_out)
     )
     marks = [_digest([source.tokens.rows]) for source in sources + validation]  # type: ignore[union-attr]
-    return Corpus(
-        reader.tokenizer, sources, validation, " ".join(marks), marks[: len(sources)], length
-    )
+    tokenizer = reader.trained_tokenizer if isinstance(reader, ChatReader) else reader.tokenizer
+    return Corpus(tokenizer, sources, validation, " ".join(marks), marks[: len(sources)], length)
 
 
 def _open_text(data: DataConfig, tokenizer: Tokenizer | None, verify: bool) -> Corpus:

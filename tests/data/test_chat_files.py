@@ -10,6 +10,7 @@ import pytest
 
 import quillax
 from quillax.cli import main
+from quillax.data.chat_template import chat_ids
 from quillax.data.packed_corpus import open_data
 from quillax.data.sources import following_rules
 from tests.data.chat_helpers import BYTES, open_chats, scored_spans, scored_texts
@@ -76,6 +77,7 @@ def columnar(write):
 
 FORMS = {
     "a.jsonl": write_lines,
+    "jsonl.txt": write_lines,
     "a.json": lambda path, records: path.write_text(json.dumps(records, indent=2), "utf-8-sig"),
     "a.parquet": columnar(pyarrow.parquet.write_table),
     "a.arrow": columnar(pyarrow.feather.write_feather),
@@ -198,3 +200,30 @@ def test_inspect_batch_tells_a_spelt_marker_from_a_real_one(tmp_path, capsys):
     quillax.Trainer(config, tmp_path / "run").fit()
     assert main(["inspect", "batch", str(tmp_path / "run"), "--data", str(path)]) == 0
     assert 'spelt as ordinary text: "<|im_end|>"\n' in capsys.readouterr().out
+
+
+def test_a_model_is_prompted_with_the_variables_that_it_was_trained_with(tmp_path, capsys):
+    source = (
+        "  {% if enable_thinking is false %}quick {% endif %}{{ tone }}"
+        "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    )
+
+    def trained(tokenizer, *variables):
+        records = [{"messages": chat("q", "a"), "chat_template_kwargs": v} for v in variables]
+        return open_chats(write_lines(tmp_path / "a.jsonl", records), tokenizer)
+
+    def prompt(corpus, **variables):
+        return BYTES.spelling(chat_ids(corpus.tokenizer, chat("q"), variables=variables))
+
+    quick = {"enable_thinking": False, "tone": "it's %}\n"}
+    first = trained(BYTES.used_with(chat_template=source), quick)
+    assert prompt(first) == scored_texts(first)[0][0] == "quick it's %}\nq<|im_end|>"
+    assert prompt(first, enable_thinking=True, tone="dry ") == "dry q<|im_end|>"
+
+    resumed = trained(first.tokenizer, quick)
+    assert resumed.fingerprint == first.fingerprint
+    assert resumed.tokenizer.usage == first.tokenizer.usage
+    assert "not read" not in capsys.readouterr().err
+
+    mixed = trained(first.tokenizer, {"enable_thinking": True, "tone": "dry "}, {"tone": "dry "})
+    assert prompt(mixed) == "quick dry q<|im_end|>"

@@ -102,6 +102,9 @@ def test_a_turn_that_is_only_context_is_read_but_not_scored(tmp_path, record):
         (ALPACA | {"history": ["ab"]}, "history must be"),
         ({"messages": chat("p", "b", "q"), "response": "a"}, "'response' holds text"),
         ({"messages": '[{"role": "user", "cont'}, "cut short"),
+        (two_turns(mask=True), "has mask"),
+        (two_turns() | {"loss_mask": [0, 1]}, "'loss_mask'"),
+        (ALPACA | {"reasoning_content": "r"}, "reasoning_content, which the chat template"),
         (two_turns(weight=0.5), "weight of message 2 is 0.5"),
         (two_turns(loss_scale=2), "loss_scale of message 2"),
         (two_turns(train_detail=[{"train": False}]), "train_detail"),
@@ -130,3 +133,8 @@ def test_unread_fields_are_named_once(tmp_path, capsys):
 def test_a_corpus_with_questions_beside_its_text_is_still_text(tmp_path):
     record = {"text": "plain " * 200, "question": "q", "answer": "a", "conversation": "[a] b"}
     assert read(tmp_path, record).packed_length is None
+
+
+@pytest.mark.parametrize("flag", [{"label": False}, {"loss_mask": 0}])
+def test_a_reply_that_is_marked_bad_is_not_scored(tmp_path, flag):
+    assert replies(read(tmp_path, two_turns(**flag))) == ["two"]

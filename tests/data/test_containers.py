@@ -12,7 +12,7 @@ import pytest
 from quillax import InputError
 from quillax.data import unpacking
 from quillax.data.formats import SourceFile
-from tests.data.helpers import prepare, read, write_jsonl
+from tests.data.helpers import jsonl, prepare, read, write_jsonl
 from tests.data.test_documents import HALVES, LINES, TEXTS, parquet, zstd
 
 WHOLE = LINES.encode()
@@ -158,3 +158,11 @@ def test_a_readme_is_not_trained_on_in_place_of_an_archive(tmp_path):
     (tmp_path / "corpus.tar.gz").write_bytes(tar({"a.txt": b"a", "b.txt": b"b"}))
     with pytest.raises(InputError, match="Unpack any archive"):
         read(tmp_path)
+
+
+def test_json_lines_are_records_when_joined_or_saved_as_txt(tmp_path):
+    joined = tmp_path / "joined.jsonl"
+    joined.write_bytes(b"".join(jsonl([text]).encode("utf-8-sig") for text in ("one", "two")))
+    assert read(joined) == read(write_jsonl(tmp_path / "a.txt", ["one", "two"])) == ["one", "two"]
+    (tmp_path / "b.txt").write_text(prose := '{"id": 1}\nis an object.')
+    assert read(tmp_path / "b.txt") == [prose]

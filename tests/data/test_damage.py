@@ -11,6 +11,7 @@ import quillax
 from quillax import InputError
 from quillax.data import array_file, scanning
 from quillax.data.batches import Batches
+from quillax.data.packed_corpus import open_data
 from quillax.data.sources import following_rules
 from tests.data.helpers import BYTES, all_tokens, corpus, prepare, read, write_jsonl
 from tests.helpers import prose, snapshot, toy_config
@@ -192,3 +193,13 @@ def test_a_run_does_not_resume_on_zeroed_data(tmp_path, prepared, token_file, ki
     with pytest.raises(InputError, match="damaged"):
         quillax.Trainer(config, tmp_path / "run").fit()
     assert snapshot(tmp_path / "run" / "checkpoints") == before
+
+
+def test_token_files_are_hashed_only_if_they_are_to_be_verified(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUILLAX_CACHE", str(tmp_path / "cache"))
+    (np.arange(5000) % 256).astype("<u2").tofile(tmp_path / "a.bin")
+    config = toy_config(tmp_path / "a.bin", data={"tokenizer": "bytes"})
+    unverified = open_data(config, verify=False)
+    assert not unverified.digests and not (tmp_path / "cache").exists()
+    verified = open_data(config)
+    assert verified.digests and verified.fingerprint == unverified.fingerprint
