@@ -6,6 +6,8 @@ import pytest
 import quillax
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
+# The hub's client raises OverflowError at a timeout above 24 days, which some mirrors set.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 10)), 86_400))
 
 
 @pytest.fixture(scope="session", autouse=True)
