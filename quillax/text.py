@@ -14,7 +14,8 @@ from quillax.files import PathLike, as_path, open_stream, reading, shown
 MAX_RECORD_CHARACTERS = 2**27
 MAX_NESTING = 200
 _READ_BYTES = 2**20
-_BLANKS = re.compile(r"[ \t\r\n]*")
+# Files that were joined with `cat` keep their byte-order marks.
+_BLANKS = re.compile(r"[ \t\r\n\ufeff]*")
 
 
 def decode(file: IO[bytes], name: str, encoding: str = "utf-8", remedy: str = "") -> Iterator[str]:
@@ -106,7 +107,8 @@ class _JsonCursor:
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
-        self.at += found
+        if found:
+            self.at += 1
         return found
 
     def value(self) -> Any:

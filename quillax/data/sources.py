@@ -6,6 +6,7 @@ import glob
 import os
 import posixpath
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,15 @@ from upath import UPath
 from quillax.console import log
 from quillax.data import formats
 from quillax.data.formats import Kind, SourceFile
-from quillax.data.splits import Splits, hub_split, is_paperwork, splits_of, splits_of_token_files
+from quillax.data.splits import (
+    Splits,
+    is_dataset_listing,
+    is_hub_shard,
+    is_paperwork,
+    splits_of,
+    splits_of_matches,
+    splits_of_token_files,
+)
 from quillax.data.unpacking import open_content
 from quillax.errors import InputError
 from quillax.files import (
@@ -64,7 +73,7 @@ class Found:
     token_files: list[SourceFile] = field(default_factory=list)
     prepared: list[UPath] = field(default_factory=list)
     validation: list[SourceFile] = field(default_factory=list)
-    """The validation splits of dataset folders. They are not among the documents."""
+    """The validation splits of datasets. They are not among the documents."""
 
     def add(self, file: SourceFile) -> None:
         (self.token_files if file.kind == "tokens" else self.documents).append(file)
@@ -73,35 +82,83 @@ class Found:
 def find(locations: Sequence[str], *, quietly: bool = False, held_out: bool = False) -> Found:
     """Expand files, folders, globs and URLs.
 
-    A dataset folder stands for its train split, or with `held_out` for validation, else test.
+    A dataset stands for its train split, or with `held_out` for validation, else test.
     """
     if not locations:
         raise InputError("No data was given. Name some text with --data.")
-    found = Found()
+    paths, globbed = [], set[str]()
     for location in locations:
         with reading(location):
-            for path in _matches(location):
-                info = path.fs.info(path.path)
-                if info["type"] == "directory":
-                    _add_folder(found, path, quietly, held_out)
-                elif info["type"] == "file":
-                    found.add(_named_file(str(path), info))
-                else:
-                    raise InputError(
-                        f"{shown(path)} is a pipe or a device. Save the text to a file."
-                    )
-    if not quietly and current_rules() > 1:
-        _warn_of_mixed_splits(found.documents)
+            paths += (matches := _matches(location))
+        if matches != [as_path(location)]:
+            globbed.update(map(str, matches))
+    if current_rules() > 1 and (folder := _dataset_folder_of(paths)):
+        paths = [folder]
+
+    found, loose = Found(), []
+    for path in paths:
+        with reading(path):
+            info = path.fs.info(path.path)
+            if info["type"] == "directory":
+                _add_folder(found, path, quietly, held_out)
+            elif info["type"] == "file":
+                loose.append(file := _named_file(str(path), info))
+                found.add(file)
+            else:
+                raise InputError(f"{shown(path)} is a pipe or a device. Save the text to a file.")
+    if current_rules() > 1 and len(loose) > 1:
+        _separate_splits(found, loose, globbed, quietly, held_out)
     return found
 
 
-def _warn_of_mixed_splits(files: list[SourceFile]) -> None:
-    splits = {hub_split(shown(file.location)) for file in files}
-    if "train" in splits and not splits.isdisjoint(["validation", "test"]):
-        log.warning(
-            "The files that were named include a dataset's validation or test split, which is "
-            "read with its train split. Name its folder to keep them apart."
-        )
+def _dataset_folder_of(paths: list[UPath]) -> UPath | None:
+    """The folder, if these are everything in a dataset's, as `dataset/*` gives."""
+    folder, names = paths[0].parent, {path.name for path in paths}
+    if len(names) < 2 or is_web(folder) or any(path.parent != folder for path in paths):
+        return None
+    with reading(folder):
+        if not is_dataset_listing(folder, names):
+            return None
+        visible = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
+    return folder if names >= visible else None
+
+
+def _separate_splits(
+    found: Found, loose: list[SourceFile], globbed: set[str], quietly: bool, held_out: bool
+) -> None:
+    """Keep a dataset's splits apart among files that did not come from a folder.
+
+    A glob that the shell expanded looks like named files. Nobody types the names of a dataset's
+    shards, so those count as a glob's, and so do token files. Other named files are all read.
+    """
+    root = _common_folder([shown(file.location) for file in loose])
+    files = {shown(file.location).removeprefix(f"{root}/"): file for file in loose}
+    matched = [
+        name
+        for name, file in files.items()
+        if file.location in globbed or file.kind == "tokens" or is_hub_shard(name)
+    ]
+    if not (splits := splits_of_matches(matched)):
+        if not (quietly or held_out) and (named := splits_of_matches(list(files))) and named.test:
+            log.warning(
+                f"{named.test[0]} is read with the train split, because it is named. To keep the "
+                "splits apart, name their folder or quote the glob."
+            )
+        return
+    chosen, validation = _chosen_files(root, matched, splits, quietly, held_out)
+    unread = {files[name] for name in set(matched) - set(chosen)}
+    found.documents = [file for file in found.documents if file not in unread]
+    found.token_files = [file for file in found.token_files if file not in unread]
+    found.validation += [files[name] for name in validation]
+
+
+def _common_folder(locations: list[str]) -> str:
+    shared = (
+        folder
+        for folder in _ancestors(locations[0])
+        if all(location.startswith(f"{folder}/") for location in locations)
+    )
+    return next(shared, "")
 
 
 def apart_from(files: list[SourceFile], held_out: list[SourceFile]) -> list[SourceFile]:
@@ -173,6 +230,10 @@ def _add_folder(found: Found, folder: UPath, quietly: bool, held_out: bool) -> N
         )
     if skipped and not quietly:
         log.info(f"Skipped {skipped:,} of the files in {folder}: not a kind that is read.")
+    if current_rules() > 1 and (copies := _copies(files)):
+        files = {name: file for name, file in files.items() if name not in copies}
+        if not quietly:
+            log.info(f"Skipped copies of other files in {folder}: {_listed(sorted(copies))}.")
 
     names = list(files)
     if current_rules() == 1:
@@ -181,11 +242,7 @@ def _add_folder(found: Found, folder: UPath, quietly: bool, held_out: bool) -> N
         splits = splits_of_token_files(names)
     else:
         splits = splits_of(folder, names)
-    split = _chosen_split(folder, splits, held_out)
-    chosen = getattr(splits, split)
-    validation = splits.validation if split == "train" else []
-    if len(chosen) < len(names) and not quietly:
-        log.info(_account(folder, names, split, chosen, validation))
+    chosen, validation = _chosen_files(str(folder), names, splits, quietly, held_out)
     has_others = any(files[name].kind != "table" for name in chosen)
     for name in chosen:
         found.add(files[name]._replace(is_optional=has_others and files[name].kind == "table"))
@@ -203,7 +260,6 @@ def _readable_files(folder: UPath, entries: dict[str, dict[str, Any]]) -> dict[s
         if (kind := kind_of(name))
         and entries[name]["type"] == "file"
         and own.isdisjoint(_ancestors(name))
-        and not _is_piece_of_another(name, entries)
     }
     documents = {name: file for name, file in files.items() if file.kind != "tokens"}
     tokens = {name: file for name, file in files.items() if file.kind == "tokens"}
@@ -215,31 +271,44 @@ def _readable_files(folder: UPath, entries: dict[str, dict[str, Any]]) -> dict[s
     return documents or bins or tokens
 
 
-def _is_piece_of_another(name: str, entries: dict[str, Any]) -> bool:
-    """`split` leaves the whole file beside its pieces."""
-    return formats.is_shard(name) and formats.SHARD_NUMBER.sub("", name) in entries
+def _copies(files: dict[str, SourceFile]) -> set[str]:
+    """`split` leaves the whole file beside its pieces, and `gzip -k` beside the compressed one."""
+    copies, pieces = set(), defaultdict(list)
+    for name in files:
+        stem, ending = posixpath.splitext(name)
+        if ending in formats.COMPRESSIONS and stem in files:
+            copies.add(name)
+        elif formats.is_shard(name):
+            pieces[formats.SHARD_NUMBER.sub("", name)].append(name)
+    for whole, names in pieces.items():
+        # A log and its rotations have such names too, but their sizes do not add up.
+        if whole in files and sum(files[name].size for name in names) == files[whole].size:
+            copies.update(names)
+    return copies
 
 
-def _chosen_split(folder: UPath, splits: Splits, held_out: bool) -> str:
+def _chosen_files(
+    place: str, names: list[str], splits: Splits, quietly: bool, held_out: bool
+) -> tuple[list[str], list[str]]:
+    """The names of the files to read, and of those to validate on."""
     order = ["validation", "test", "train"] if held_out else ["train", "validation", "test"]
     present = [split for split in order if getattr(splits, split)]
     if not present or (not held_out and present == ["validation", "test"]):
-        raise InputError(f"{folder} is a dataset with no train split. Name the files to read.")
-    return present[0]
+        raise InputError(f"{place} is a dataset with no train split. Name the files to read.")
+    split = present[0]
+    chosen, validation = getattr(splits, split), splits.validation if split == "train" else []
+    if len(chosen) < len(names) and not quietly:
+        sentences = [f"{place} is a dataset. Reading its {split} split: {_listed(chosen)}."]
+        if validation:
+            sentences.append(f"Its validation split is {_listed(validation)}.")
+        if left_out := sorted({*names} - {*chosen, *validation}):
+            sentences.append(f"Left out: {_listed(left_out)}.")
+        log.info(" ".join(sentences))
+    return chosen, validation
 
 
-def _account(
-    folder: UPath, names: list[str], split: str, chosen: list[str], validation: list[str]
-) -> str:
-    def listed(some: list[str]) -> str:
-        return ", ".join(some[:4]) + (f" and {len(some) - 4:,} more" if len(some) > 4 else "")
-
-    sentences = [f"{folder} is a dataset. Reading its {split} split: {listed(chosen)}."]
-    if validation:
-        sentences.append(f"Its validation split is {listed(validation)}.")
-    if left_out := sorted({*names} - {*chosen, *validation}):
-        sentences.append(f"Left out: {listed(left_out)}.")
-    return " ".join(sentences)
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
 
 
 def _walk(folder: UPath) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -68,14 +68,42 @@ def splits_of_token_files(names: list[str]) -> Splits:
     return splits
 
 
+def splits_of_matches(names: list[str]) -> Splits | None:
+    """Of the files that a glob matched, if they are a train split and some other split.
+
+    The user asked for these files, so one that names no split is trained on.
+    """
+    labels = _labels(names, names, is_dataset=False)
+    labels |= {
+        name: split
+        for name in names
+        if kind_by_name(name) == "tokens" and (split := _split_by_path(name))
+    }
+    has_train = "train" in labels.values()
+    splits = Splits()
+    for name in names:
+        is_of_other_split = has_train and name not in labels and is_hub_shard(name)
+        if not (is_of_other_split or is_paperwork(name)):
+            splits.add(labels.get(name, "train"), name)
+    return splits if splits.train and (splits.validation or splits.test) else None
+
+
+def is_dataset_listing(folder: UPath, names: set[str]) -> bool:
+    """Whether these entries of a folder show that it is a dataset, and not ordinary files."""
+    if not _METADATA.isdisjoint(names):
+        return True
+    if CARD in names and not _CARD_KEYS.isdisjoint(_front_matter(folder)):
+        return True
+    return CARD in names and any(is_hub_shard(path.name) for path in folder.glob("data/*"))
+
+
 def is_paperwork(name: str) -> bool:
     return bool(_PAPERWORK.fullmatch(posixpath.basename(name)))
 
 
-def hub_split(name: str) -> str | None:
-    """The split of a file that is named like test-00000-of-00001.parquet."""
-    base = posixpath.basename(name)
-    return _split_by_word(base) if _HUB_SHARD.search(base) else None
+def is_hub_shard(name: str) -> bool:
+    """Whether it is named like test-00000-of-00001.parquet."""
+    return bool(_HUB_SHARD.search(name))
 
 
 def _labels(data: list[str], names: list[str], is_dataset: bool) -> dict[str, str]:
@@ -92,7 +120,7 @@ def _labels(data: list[str], names: list[str], is_dataset: bool) -> dict[str, st
     return {
         name: split
         for name, split in labels.items()
-        if _HUB_SHARD.search(name) or posixpath.dirname(name) in saved
+        if is_hub_shard(name) or posixpath.dirname(name) in saved
     }
 
 

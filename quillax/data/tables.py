@@ -125,8 +125,9 @@ class Table:
                 number += len(row_lines)
                 row_lines.clear()
         except csv.Error as error:
+            cause = str(error).replace(f"'{_NO_DELIMITER}'", "a line end")
             raise InputError(
-                f"{self.name}, line {number}: malformed or truncated table ({error}). A cell that "
+                f"{self.name}, line {number}: malformed or truncated table ({cause}). A cell that "
                 "begins with a quote must end with one, and have those inside it doubled."
             ) from None
 

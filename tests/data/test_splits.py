@@ -1,5 +1,7 @@
+import gzip
 import json
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -132,3 +134,48 @@ def test_a_run_of_the_first_release_keeps_the_files_that_it_read(tmp_path):
     make(tmp_path, *names, "a.csv")
     with following_rules(1):
         assert sides(tmp_path, tmp_path / "a.csv", validation=0) == [[*names, "text\na.csv\n"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "by_shell"),
+    [
+        ("hub", "data/*.parquet", False),
+        ("hub", "data/*.parquet", True),
+        ("hub", "*", True),
+        ("save_to_disk", "*", False),
+        ("save_to_disk", "*", True),
+        ("text", "*", False),
+        ("folders", "**/*.txt", False),
+        ("unnamed shards", "*.jsonl", False),
+    ],
+)
+def test_a_glob_keeps_a_datasets_splits_apart(tmp_path, name, pattern, by_shell):
+    train, validation, others = DATASETS[name]
+    folder = make(tmp_path, *train, *validation, *others)
+    paths = sorted(folder.glob(pattern)) if by_shell else [folder / pattern]
+    assert sides(*paths) == [train, validation]
+    assert read(*paths) == validation
+
+
+def test_a_glob_of_token_files_leaves_the_test_split_out(tmp_path):
+    for name in "train", "val", "test":
+        np.array([256, *name.encode()], "<u2").tofile(tmp_path / f"{name}.bin")
+    for paths in [tmp_path / "*.bin"], sorted(tmp_path.iterdir()):
+        assert sides(*paths, tokenizer="bytes") == [["train"], ["val"]]
+
+
+def test_files_that_are_named_or_of_one_split_are_all_read(tmp_path):
+    names = ["train.jsonl", "test.jsonl"]
+    make(tmp_path, *names, hub("test"), hub("train"))
+    assert sides(*(tmp_path / name for name in names), validation=0) == [names]
+    assert sides(tmp_path / "data/test-*", validation=0) == [[hub("test")]]
+
+
+def test_copies_are_read_once_and_rotated_logs_whole(tmp_path):
+    whole = write_jsonl(tmp_path / "a.jsonl", ["one", "two"]).read_bytes()
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(whole))
+    for number, line in enumerate(whole.splitlines(keepends=True)):
+        (tmp_path / f"a.jsonl.0{number}").write_bytes(line)
+    write_jsonl(tmp_path / "log.jsonl", ["today"])
+    write_jsonl(tmp_path / "log.jsonl.1", ["yesterday"])
+    assert read(tmp_path) == ["one", "two", "today", "yesterday"]
