@@ -10,7 +10,7 @@ from measure import spread
 from quillax import ModelConfig
 from quillax.batch import Batch, Tokens
 from quillax.model import Kernels, Transformer, initial_params
-from quillax.model.kernels import set_up
+from quillax.model.kernels import runtime
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--window", type=int, default=256)
@@ -18,7 +18,8 @@ parser.add_argument("--lengths", type=int, nargs="+", default=[2048, 16_384])
 parser.add_argument("--rounds", type=int, default=5)
 flags = parser.parse_args()
 
-set_up()
+runtime.enable_compile_cache()
+runtime.tune_process()
 config = ModelConfig(layers=2, width=256, context=max(flags.lengths), window=flags.window)
 model = Transformer(config, Kernels(platform=jax.default_backend()), vocab_size=259)
 params = model.kernels.jit(lambda: initial_params(model, jax.random.key(0)))()

@@ -23,9 +23,8 @@ from quillax.generate.options import Sampling
 from quillax.generate.programs import Programs
 from quillax.model import Kernels, Params, Transformer, flops_per_token, parameter_count
 from quillax.model.inference import for_inference, inference_kernels
-from quillax.model.kernels import set_up
 from quillax.model.kernels.hardware import Device
-from quillax.model.kernels.runtime import refuse_idle_gpu, release_free_memory
+from quillax.model.kernels.runtime import enable_compile_cache, refuse_idle_gpu, release_free_memory
 from quillax.model.weights import Weight, map_weights
 from quillax.train.loop import step_program
 from quillax.train.plan import Plan
@@ -56,7 +55,7 @@ class Decoding:
 
 def training(config: Config, seconds: float = 3) -> Training:
     """The compiled step that `train` would run, on random tokens."""
-    set_up()
+    enable_compile_cache()
     refuse_idle_gpu()
     device, mesh = (
         Device.at_hand(),
@@ -98,7 +97,7 @@ def decoding(
     seconds: float = 3,
 ) -> Decoding:
     """The engine that `generate` uses, greedy, on random weights."""
-    set_up()
+    enable_compile_cache()
     refuse_idle_gpu()
     config.model.require("Decoding", "decoder", "encoder-decoder")
     if (context := config.model.context) < 4 or not all(1 <= n <= 4096 for n in sequences):

@@ -62,4 +62,7 @@ class QuillaxLM(LM):
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
+    from quillax.model.kernels.runtime import tune_process
+
+    tune_process()
     cli_evaluate()

@@ -38,7 +38,7 @@ from quillax.interop.generation_config import sampling_for
 from quillax.interop.stored import open_model
 from quillax.model import Params
 from quillax.model.inference import for_inference, inference_kernels
-from quillax.model.kernels import set_up
+from quillax.model.kernels.runtime import enable_compile_cache
 from quillax.plugins import Allowed
 
 Prompt = str | Sequence[int]
@@ -77,7 +77,7 @@ class LanguageModel:
         *,
         generation_config: bool = True,
     ) -> None:
-        set_up()
+        enable_compile_cache()
         self._stored = stored = open_model(location, allow_plugin=allow_plugin)
         self.config, self.tokenizer = stored.config, stored.tokenizer
         if not generation_config:

@@ -25,9 +25,10 @@ def private_cache(tmp_path_factory, worker_id):
     """One cache for all workers, so that each program is compiled once."""
     base = tmp_path_factory.getbasetemp()
     os.environ["QUILLAX_CACHE"] = str((base if worker_id == "master" else base.parent) / "cache")
-    from quillax.model.kernels import set_up
+    from quillax.model.kernels import runtime
 
-    set_up()
+    runtime.enable_compile_cache()
+    runtime.tune_process()
 
 
 @pytest.fixture(autouse=ON_GPU)

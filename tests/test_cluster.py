@@ -68,9 +68,9 @@ def test_two_hosts_finish_together_and_one_reports(tmp_path, text_file):
 PRELUDE = """
 import sys, jax
 from quillax import cli
-from quillax.model.kernels import set_up
+from quillax.model.kernels import runtime
 from quillax.train import monitor
-set_up()
+runtime.tune_process()
 jax.config.update("jax_cpu_enable_async_dispatch", True)
 is_second = "--process-id=1" in sys.argv
 monitor.Dispatched.is_done = property(lambda _: not is_second)

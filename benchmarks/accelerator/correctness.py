@@ -21,7 +21,7 @@ from quillax.model.kernels import (
     cross_entropy,
     matmul,
     norm,
-    set_up,
+    runtime,
 )
 from quillax.model.kernels.hardware import Device
 from quillax.model.weights import map_weights
@@ -150,7 +150,7 @@ def check_kernels(config):
 
 def main():
     make_parser(__doc__).parse_args()
-    set_up()
+    runtime.enable_compile_cache()
     config = quillax.Config.from_preset(
         "small",
         data={"paths": f"{sysconfig.get_path('stdlib')}/a*.py"},

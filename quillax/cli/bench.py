@@ -1,15 +1,14 @@
 """Measure training and decoding speed on this hardware, with no data."""
 
-import argparse
 from dataclasses import asdict
 
 import quillax
-from quillax.cli.flags import Flags, add_action, add_preset, add_sections, count, layers
+from quillax.cli.flags import Flags, Parser, add_action, add_preset, add_sections, count, layers
 from quillax.cli.output import print_result
 from quillax.presets import DEFAULT_PRESET
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     parser.usage = "%(prog)s [--preset NAME] [--only train|decode] [--SECTION.KEY VALUE]..."
     add_preset(parser)
     parser.add_argument("--only", choices=["train", "decode"], help="By default, both.")
@@ -24,7 +23,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _bench(flags: Flags) -> None:
     from quillax import bench
+    from quillax.model.kernels.runtime import tune_process
 
+    tune_process()
     config = quillax.Config.from_preset(flags.preset or DEFAULT_PRESET).updated(*layers(flags))
     result = {} if flags.only == "decode" else asdict(bench.training(config, flags.seconds))
     if flags.only == "decode" or (not flags.only and config.model.is_causal):

@@ -1,11 +1,19 @@
 """Talk to a model. Each line is a message; /clear starts again, and Ctrl-D or /exit ends."""
 
-import argparse
 import sys
 from collections.abc import Iterator
 
 import quillax
-from quillax.cli.flags import Flags, add_action, add_model, add_settings, given, opened, text
+from quillax.cli.flags import (
+    Flags,
+    Parser,
+    add_action,
+    add_model,
+    add_settings,
+    given,
+    opened,
+    text,
+)
 from quillax.cli.output import print_json
 from quillax.console import log
 from quillax.errors import InputError, Stopped
@@ -15,7 +23,7 @@ from quillax.settings import settings_of
 _NOT_FOR_CHAT = {"n", "beams", "length_penalty", "logprobs"}
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     add_model(parser)
     parser.add_argument("--system", metavar="TEXT", type=text, help="A system message.")
     add_action(parser, _chat)

@@ -1,13 +1,11 @@
 """Compare runs, grouped by the settings that differ."""
 
-import argparse
-
 import quillax
-from quillax.cli.flags import Flags, add_action
+from quillax.cli.flags import Flags, Parser, add_action
 from quillax.cli.output import print_json, print_table
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     parser.add_argument("folders", metavar="DIR", nargs="+", help="Runs, or folders of them.")
     parser.add_argument("--csv", action="store_true", help="Print CSV.")
     add_action(parser, _compare)

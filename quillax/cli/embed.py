@@ -1,17 +1,19 @@
 """Print a vector for each text, as a line of JSON."""
 
-import argparse
-
 from quillax.bulk import embed_file
-from quillax.cli.flags import Flags, add_action, add_model, opened, text
+from quillax.cli.flags import Flags, Parser, add_action, add_model, opened, text
 from quillax.cli.output import print_json
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     add_model(parser)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--text", "--prompt", metavar="TEXT", type=text, action="append")
-    source.add_argument("--input", metavar="FILE.jsonl", help='One {"text": ...} a line.')
+    parser.add_argument(
+        "--text", "--prompt", metavar="TEXT", type=text, action="append", group=source
+    )
+    parser.add_argument(
+        "--input", metavar="FILE.jsonl", help='One {"text": ...} a line.', group=source
+    )
     add_action(parser, _embed)
 
 

@@ -1,10 +1,10 @@
 """Measure a model's perplexity on text, its BLEU on pairs, or its accuracy on a task."""
 
-import argparse
 from dataclasses import asdict
 
 from quillax.cli.flags import (
     Flags,
+    Parser,
     add_action,
     add_model,
     add_settings,
@@ -18,7 +18,7 @@ from quillax.errors import InputError
 from quillax.evaluate.options import BleuOptions, TaskOptions
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     add_model(parser)
     parser.add_argument("--context", metavar="N", type=count, help="By default, the model's.")
     parser.add_argument(

@@ -1,14 +1,12 @@
 """Write a model for transformers or llama.cpp."""
 
-import argparse
-
 import quillax
-from quillax.cli.flags import MODEL_HELP, Flags, add_action, add_settings, given
+from quillax.cli.flags import MODEL_HELP, Flags, Parser, add_action, add_settings, given
 from quillax.cli.output import print_result
 from quillax.interop.options import ExportOptions
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("out", metavar="OUT", help="A new folder for hf, or a new file for gguf.")
     parser.add_argument("--dry-run", action="store_true", help="Only say whether it can be done.")

@@ -2,11 +2,11 @@
 
 import argparse
 
-from quillax.cli.flags import Flags, add_action, add_model, add_top, opened, text
+from quillax.cli.flags import Flags, Parser, add_action, add_model, add_top, opened, text
 from quillax.cli.output import print_json, print_tokens
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     add_model(parser)
     parser.add_argument("--text", "--prompt", metavar="TEXT", type=text, required=True)
     parser.add_argument(

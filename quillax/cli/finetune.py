@@ -4,10 +4,10 @@ import argparse
 
 import quillax
 from quillax.cli import train
-from quillax.cli.flags import MODEL_HELP, Flags, layers
+from quillax.cli.flags import MODEL_HELP, Flags, Parser, layers
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     parser.usage = "%(prog)s RUN --from MODEL --data PATH... [--SECTION.KEY VALUE]..."
     parser.add_argument("--from", dest="parent", metavar="MODEL", required=True, help=MODEL_HELP)
     parser.add_argument(

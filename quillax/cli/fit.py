@@ -1,14 +1,12 @@
 """Fit a scaling law to a sweep or a CSV file."""
 
-import argparse
-
 import quillax
-from quillax.cli.flags import Flags, add_action, count
+from quillax.cli.flags import Flags, Parser, add_action, count
 from quillax.cli.output import print_json, print_table
 from quillax.console import log
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     parser.add_argument("source", metavar="DIR|FILE.csv", help="Columns: parameters, tokens, loss.")
     parser.add_argument("--predict", metavar="FLOPS", help="Give the best use of this budget.")
     parser.add_argument(

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import quillax
@@ -21,44 +21,61 @@ class Parser(argparse.ArgumentParser):
     """Takes `-` or `_` in a flag's name, and reports a mistake in one line."""
 
     def __init__(self, **options: Any) -> None:
+        # argparse keeps its own tables private.
+        self.flags: dict[str, argparse.Action] = {}
+        self.subcommands: Mapping[str, "Parser"] = {}
         super().__init__(allow_abbrev=False, **options)
+
+    def add_argument(self, *names: str, group: Any = None, **options: Any) -> argparse.Action:
+        """Pass one of this parser's groups as `group`: its own method would not record the flag."""
+        add = group.add_argument if group else super().add_argument
+        action = add(*names, **options)
+        self.flags |= dict.fromkeys(action.option_strings, action)
+        return action
+
+    def add_subparsers(self, **options: Any) -> Any:
+        action = super().add_subparsers(**options)
+        self.subcommands = action.choices
+        return action
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = sys.argv[1:] if args is None else args
-        return super().parse_known_args(
-            self._respelt(words) if self.get_default("action") else words, namespace
-        )
+        if not self.subcommands:  # Otherwise the flags are for the subcommand's parser to judge.
+            words = self._normalised(words)
+        return super().parse_known_args(words, namespace)
 
-    def _respelt(self, words: Sequence[str]) -> list[str]:
-        known, result, rest = self._option_string_actions, [], iter(words)
+    def _normalised(self, words: Sequence[str]) -> list[str]:
+        """The words with `-` for `_` in each flag's name, and a single value joined to its flag."""
+        result: list[str] = []
+        rest = iter(words)
         for word in rest:
-            name, equals, value = word.partition("=")
-            if word == "--" or not word.startswith("--"):
-                result += [word, *rest] if word == "--" else [word]
+            if word == "--":
+                return [*result, word, *rest]
+            if not word.startswith("--"):
+                result.append(word)
                 continue
-            if (name := name.replace("_", "-")) not in known:
-                nearest = suggest(name, known, otherwise=f"See `{self.prog} --help`.")
+            name, equals, value = word.partition("=")
+            name = name.replace("_", "-")
+            if name not in self.flags:
+                nearest = suggest(name, self.flags, otherwise=f"See `{self.prog} --help`.")
                 raise InputError(f"Unknown option {name}. {nearest}")
             # Joined to its flag, a value may start with a dash, as prompts do.
-            if (
-                not equals
-                and known[name].nargs is None
-                and (following := next(rest, None)) is not None
-            ):
+            awaits_one_value = not equals and self.flags[name].nargs is None
+            if awaits_one_value and (following := next(rest, None)) is not None:
                 equals, value = "=", following
             result.append(name + equals + value)
         return result
 
 
-def add_action(parser: argparse.ArgumentParser, action: Callable[[Flags], None]) -> None:
+def add_action(parser: Parser, action: Callable[[Flags], None]) -> None:
     parser.add_argument("--json", action="store_true", help="Print JSON, and nothing else.")
     parser.set_defaults(action=action)
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_allow_plugin(parser)
     parser.add_argument(
@@ -81,7 +98,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_allow_plugin(parser: argparse.ArgumentParser) -> None:
+def add_allow_plugin(parser: Parser) -> None:
     parser.add_argument(
         "--allow-plugin",
         metavar="PACKAGE:NAME",
@@ -91,7 +108,7 @@ def add_allow_plugin(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_sections(parser: argparse.ArgumentParser) -> None:
+def add_sections(parser: Parser) -> None:
     parser.add_argument("--config", metavar="FILE.toml", help="Settings that override the preset.")
     parser.add_argument(
         "--model.size", "--size", dest="size", metavar="WIDTH", help=SIZE.description
@@ -100,13 +117,13 @@ def add_sections(parser: argparse.ArgumentParser) -> None:
         add_settings(parser, section)
 
 
-def add_top(parser: argparse.ArgumentParser, default: int) -> None:
+def add_top(parser: Parser, default: int) -> None:
     parser.add_argument(
         "--top", metavar="N", type=count, default=default, help=f"How many. By default {default}."
     )
 
 
-def add_preset(parser: argparse.ArgumentParser) -> None:
+def add_preset(parser: Parser) -> None:
     names = ", ".join(preset_names())
     parser.add_argument(
         "--preset", metavar="NAME", help=f"One of {names}. By default {DEFAULT_PRESET}."
@@ -115,6 +132,9 @@ def add_preset(parser: argparse.ArgumentParser) -> None:
 
 def opened(flags: Flags) -> "quillax.LanguageModel":
     """The model that `add_model` asked for, with its weights not yet read."""
+    from quillax.model.kernels.runtime import tune_process
+
+    tune_process()
     return quillax.LanguageModel(
         flags.model,
         flags.precision,
@@ -124,7 +144,7 @@ def opened(flags: Flags) -> "quillax.LanguageModel":
     )
 
 
-def add_data(parser: argparse.ArgumentParser) -> None:
+def add_data(parser: Parser) -> None:
     add_settings(parser, DataConfig, {"paths", "text_key", "encoding"})
 
 
@@ -145,16 +165,15 @@ def numbers(words: str) -> list[float]:
     return [float(word) for word in words.split(",")]
 
 
-def add_settings(
-    parser: argparse.ArgumentParser, section: Any, only: Collection[str] | None = None
-) -> None:
+def add_settings(parser: Parser, section: Any, only: Collection[str] | None = None) -> None:
     """A flag for each setting. Values stay text here: the dataclass checks them."""
     group = parser.add_argument_group(section.PREFIX.rstrip(".") or None, section.__doc__)
     for setting in settings_of(section):
         if only is None or setting.name in only:
             flag = f"--{section.PREFIX}{setting.key}"
-            group.add_argument(
+            parser.add_argument(
                 *(["--data", flag] if flag == "--data.paths" else [flag]),
+                group=group,
                 dest=section.PREFIX + setting.name,
                 default=argparse.SUPPRESS,
                 help=setting.description.replace("%", "%%"),

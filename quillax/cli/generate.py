@@ -1,19 +1,30 @@
 """Continue a prompt, or a file of them."""
 
-import argparse
-
 from quillax.bulk import complete_file
-from quillax.cli.flags import Flags, add_action, add_model, add_settings, given, opened, text
+from quillax.cli.flags import (
+    Flags,
+    Parser,
+    add_action,
+    add_model,
+    add_settings,
+    given,
+    opened,
+    text,
+)
 from quillax.cli.output import print_json
 from quillax.errors import InputError
 from quillax.generate.options import Sampling
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     add_model(parser)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--prompt", metavar="TEXT", type=text, help="The text to continue.")
-    source.add_argument("--input", metavar="FILE.jsonl", help='One {"prompt": ...} a line.')
+    parser.add_argument(
+        "--prompt", metavar="TEXT", type=text, help="The text to continue.", group=source
+    )
+    parser.add_argument(
+        "--input", metavar="FILE.jsonl", help='One {"prompt": ...} a line.', group=source
+    )
     parser.add_argument(
         "--output", metavar="FILE.jsonl", help="For --input's results. The same command resumes it."
     )

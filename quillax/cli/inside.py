@@ -1,15 +1,14 @@
 """The views of `inspect` that look inside a model."""
 
-import argparse
 from typing import Any
 
-from quillax.cli.flags import Flags, add_action, add_model, add_top, opened, text
+from quillax.cli.flags import Flags, Parser, add_action, add_model, add_top, opened, text
 from quillax.cli.output import print_json, print_tokens
 from quillax.report.html import page_path, write_page
 
 
 def add_views(views: Any) -> None:
-    def view(name: str, action: Any, summary: str, meaning: str) -> argparse.ArgumentParser:
+    def view(name: str, action: Any, summary: str, meaning: str) -> Parser:
         parser = views.add_parser(name, help=summary, description=summary)
         add_model(parser)
         parser.add_argument(

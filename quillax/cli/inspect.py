@@ -1,11 +1,10 @@
 """Look at tokens, embeddings, attention, predictions, batches, or how updates scale."""
 
-import argparse
-
 import quillax
 from quillax.cli import inside
 from quillax.cli.flags import (
     Flags,
+    Parser,
     add_action,
     add_preset,
     add_sections,
@@ -22,7 +21,7 @@ from quillax.errors import InputError
 from quillax.presets import DEFAULT_PRESET
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     views = parser.add_subparsers(required=True, metavar="VIEW")
 
     tokens = views.add_parser("tokens", help="A text's tokens, or each source's bytes a token.")
@@ -84,8 +83,10 @@ def _batch(flags: Flags) -> None:
 
 
 def _coordinates(flags: Flags) -> None:
+    from quillax.model.kernels.runtime import tune_process
     from quillax.scaling.coordinates import coordinate_check
 
+    tune_process()
     config = quillax.Config.from_preset(flags.preset or DEFAULT_PRESET).updated(*layers(flags))
     result = coordinate_check(config, flags.widths)
     if flags.json:

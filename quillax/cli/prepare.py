@@ -1,14 +1,12 @@
 """Tokenize a corpus into a folder that `train` and `eval` read."""
 
-import argparse
-
 import quillax
-from quillax.cli.flags import Flags, add_action, add_settings, count, given
+from quillax.cli.flags import Flags, Parser, add_action, add_settings, count, given
 from quillax.cli.output import print_result
 from quillax.config import DataConfig
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     parser.add_argument("out", metavar="OUT", help="The folder to make, or to finish.")
     parser.add_argument(
         "--shard-index", metavar="I", type=count, default=0, help="This job's number, from 0."

@@ -1,13 +1,11 @@
 """Write one HTML page about runs or a sweep."""
 
-import argparse
-
 import quillax
-from quillax.cli.flags import Flags, add_action
+from quillax.cli.flags import Flags, Parser, add_action
 from quillax.cli.output import print_json
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     parser.add_argument("folders", metavar="DIR", nargs="+", help="Runs, or folders of them.")
     parser.add_argument("--out", metavar="FILE.html", required=True, help="The page to write.")
     parser.add_argument("--figures", metavar="DIR", help="Also save each figure and its CSV here.")

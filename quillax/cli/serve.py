@@ -1,14 +1,13 @@
 """Serve a model over HTTP, with OpenAI's API."""
 
-import argparse
 import os
 from typing import Any
 
-from quillax.cli.flags import Flags, add_model, add_settings, given, opened
+from quillax.cli.flags import Flags, Parser, add_model, add_settings, given, opened
 from quillax.serve.options import KEY_VARIABLE, ServeOptions
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     add_model(parser)
     add_settings(parser, ServeOptions)
     parser.set_defaults(action=_serve)

@@ -1,15 +1,13 @@
 """Train a grid of runs, or IsoFLOP curves."""
 
-import argparse
-
 import quillax
-from quillax.cli.flags import Flags, add_action, add_preset, add_sections, layers, numbers
+from quillax.cli.flags import Flags, Parser, add_action, add_preset, add_sections, layers, numbers
 from quillax.cli.output import print_json, print_table
 from quillax.errors import InputError
 from quillax.presets import DEFAULT_PRESET
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     parser.usage = (
         "%(prog)s DIR --data PATH... (--grid KEY=A,B... | --flops C1,C2) [--SECTION.KEY VALUE]..."
     )

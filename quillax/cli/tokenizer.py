@@ -3,12 +3,12 @@
 import argparse
 
 import quillax
-from quillax.cli.flags import Flags, add_action, add_data, count, given
+from quillax.cli.flags import Flags, Parser, add_action, add_data, count, given
 from quillax.cli.output import print_result
 from quillax.config import DataConfig
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     train = parser.add_subparsers(required=True, metavar="train").add_parser("train", help=__doc__)
     train.add_argument("out", metavar="OUT", help="The file to write.")
     train.add_argument(

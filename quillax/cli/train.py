@@ -1,12 +1,12 @@
 """Train a model on text, or resume the run in a folder."""
 
-import argparse
 import dataclasses
 from collections.abc import Callable
 
 import quillax
 from quillax.cli.flags import (
     Flags,
+    Parser,
     add_action,
     add_allow_plugin,
     add_preset,
@@ -22,7 +22,7 @@ from quillax.errors import InputError
 from quillax.presets import DEFAULT_PRESET, read_preset
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     parser.usage = "%(prog)s RUN --data PATH... [--preset NAME] [--SECTION.KEY VALUE]..."
     add_preset(parser)
     parser.add_argument(
@@ -37,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser, _train)
 
 
-def add_run_flags(parser: argparse.ArgumentParser, action: Callable[[Flags], None]) -> None:
+def add_run_flags(parser: Parser, action: Callable[[Flags], None]) -> None:
     parser.add_argument("run", metavar="RUN", help="The folder for the run.")
     for flag, meaning in {
         "--stop-after": "Save and stop at this step.",

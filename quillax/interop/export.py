@@ -12,7 +12,7 @@ from quillax.interop import to_gguf, to_hugging_face
 from quillax.interop.families import family_of
 from quillax.interop.options import ExportOptions
 from quillax.interop.stored import open_model
-from quillax.model.kernels import set_up
+from quillax.model.kernels.runtime import enable_compile_cache
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def export(
             target /= "model.gguf"
         if target.exists() and (not target.is_dir() or format == "gguf" or any(target.iterdir())):
             raise InputError(f"{target} already exists. Delete it, or name another place.")
-    set_up()
+    enable_compile_cache()
     stored = open_model(model)
     result = Exported(
         str(target), format, architecture(format, stored.config.model, stored.tokenizer)

@@ -16,7 +16,7 @@ from quillax.data.batches import Batches
 from quillax.data.packed_corpus import open_data
 from quillax.errors import InputError
 from quillax.model import Kernels, Params, Transformer
-from quillax.model.kernels import set_up
+from quillax.model.kernels.runtime import enable_compile_cache
 from quillax.train.step import StepInputs, initial_state, key_data, train_step
 
 STEPS = 4
@@ -37,7 +37,7 @@ def coordinate_check(config: Config, widths: Sequence[float]) -> CoordinateCheck
     size = config.model.head_size
     if len(set(widths)) < 2 or any(width % size or width < size for width in widths):
         raise InputError(f"Give two widths or more, each a multiple of the head size, {size}.")
-    set_up()
+    enable_compile_cache()
     corpus = open_data(config)
     config = config.updated(
         {"train": {"sequence_length": corpus.packed_length or config.row_length}}

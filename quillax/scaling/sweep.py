@@ -87,8 +87,11 @@ class Sweep:
                 )
         return rows
 
-    def run(self, index: int | None = None) -> list[Row]:
-        """Train what is not finished, or only the task with this number."""
+    def run(self, index: int | None = None, *, tune_process: bool = True) -> list[Row]:
+        """Train what is not finished, or only the task with this number.
+
+        `tune_process` is passed to `Trainer.fit`.
+        """
         if index is not None and not 0 <= index < len(self.tasks):
             raise InputError(f"index is {index}, but must be from 0 to {len(self.tasks) - 1}.")
         chosen = list(enumerate(self.tasks)) if index is None else [(index, self.tasks[index])]
@@ -110,7 +113,8 @@ class Sweep:
                 log.info(
                     f"Run {len(rows) + 1} of {sum(len(each) for _, each in chosen)}: {cell.name}"
                 )
-                rows.append({"index": number, "name": cell.name} | self._train(cell, task[-1]))
+                outcome = self._train(cell, task[-1], tune_process=tune_process)
+                rows.append({"index": number, "name": cell.name} | outcome)
         if "data.weights" in self.grid:
             rows = with_comparable_losses(rows, folder)
         every = dict.fromkeys(key for row in rows for key in row)
@@ -124,7 +128,7 @@ class Sweep:
             ).dry_run()
         return Trainer(cell.config, self._path(cell)).dry_run()
 
-    def _train(self, cell: Cell, trunk: Cell) -> Row:
+    def _train(self, cell: Cell, trunk: Cell, *, tune_process: bool) -> Row:
         folder, source = RunFolder(self._path(cell)), RunFolder(self._path(trunk))
         row: Row = dict.fromkeys(
             ("status", "parameters", "tokens", "val_loss", "val_bits_per_byte")
@@ -136,9 +140,11 @@ class Sweep:
             return row | {"status": "diverged"}
         try:
             if needs_trunk:
-                Trainer(trunk.config, source.path, cluster=_ALONE).fit(cell.branch_step)
+                trainer = Trainer(trunk.config, source.path, cluster=_ALONE)
+                trainer.fit(cell.branch_step, tune_process=tune_process)
             parent = source.path if cell.branch_step else None
-            result = Trainer(cell.config, folder.path, parent, cell.branch_step, _ALONE).fit()
+            trainer = Trainer(cell.config, folder.path, parent, cell.branch_step, _ALONE)
+            result = trainer.fit(tune_process=tune_process)
         except DivergedError as error:
             log.warning(str(error).partition("\n")[0])
             return row | {"status": "diverged"}

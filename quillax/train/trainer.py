@@ -13,9 +13,8 @@ from quillax.data.batches import Batches
 from quillax.errors import InputError, QuillaxError, is_out_of_memory
 from quillax.files import PathLike
 from quillax.model import Kernels, parameter_count
-from quillax.model.kernels import set_up
+from quillax.model.kernels import runtime
 from quillax.model.kernels.hardware import Device
-from quillax.model.kernels.runtime import refuse_idle_gpu
 from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.run_folder import Run, TrainResult
 from quillax.train.dry_run import Estimate, estimate
@@ -51,15 +50,20 @@ class Trainer:
         """What `fit` would cost on its mesh, which need not be at hand, or how it would refuse."""
         return estimate(self._preflight(stop_after, rewind), device)
 
-    def fit(self, stop_after: int | None = None, *, rewind: int | None = None) -> TrainResult:
+    def fit(
+        self, stop_after: int | None = None, *, rewind: int | None = None, tune_process: bool = True
+    ) -> TrainResult:
         """Train to the end, or to step `stop_after` with the schedule unchanged.
 
         `rewind` first goes back to that kept step, and deletes the later ones. Asked for again,
-        as a restarted job would, it does nothing.
+        as a restarted job would, it does nothing. With `tune_process=False`, the allocator and
+        JAX's dispatch are left alone, and steps on a CPU are slower.
         """
-        set_up()
+        runtime.enable_compile_cache()
+        if tune_process:
+            runtime.tune_process()
         cluster.join(self.cluster)
-        refuse_idle_gpu()
+        runtime.refuse_idle_gpu()
         preflight = cluster.together(lambda: self._preflight(stop_after, rewind))
         run, plan, batches = _planned(preflight)
         folder = preflight.folder

@@ -1,6 +1,5 @@
 """Seeded samples of damage and of odd option values. QUILLAX_MORE_CASES=N multiplies them."""
 
-import argparse
 import copy
 import json
 import os
@@ -92,13 +91,9 @@ def test_a_damaged_folder_is_used_or_refused(kind, tmp_path, trained_run, text_f
 def options_of(words):
     parser = make_parser()
     for word in words:
-        verbs = [each for each in parser._actions if isinstance(each, argparse._SubParsersAction)]
-        parser = verbs[0].choices[word] if verbs else parser
-    return [
-        each.option_strings[0]
-        for each in parser._actions
-        if each.option_strings and each.nargs != 0
-    ]
+        parser = parser.subcommands.get(word, parser)
+    actions = dict.fromkeys(parser.flags.values())
+    return [each.option_strings[0] for each in actions if each.nargs != 0]
 
 
 @pytest.mark.parametrize(

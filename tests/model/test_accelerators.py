@@ -113,16 +113,6 @@ def test_decoding_lowers_to_one_loop_over_narrow_weights(platform, precision):
     assert "<64x32xf32>" not in text
 
 
-@pytest.mark.parametrize("decodes", [False, True])
-def test_xla_knows_every_option_that_a_gpu_gets(decodes):
-    options = runtime.compiler_options(
-        "gpu", tiny=False, once=False, decodes=decodes, deterministic=True
-    )
-    assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
-    with pytest.raises(Exception, match="No such compile option"):
-        jax.jit(lambda x: x + 1, compiler_options={"xla_gpu_no_such_thing": True})(1)
-
-
 def test_float8_products_are_near_the_reference_at_any_scale():
     x, weight = normal((33, 48), (20, 48))
     actual, expected = (

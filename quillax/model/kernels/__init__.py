@@ -2,6 +2,6 @@
 
 from quillax.model.kernels.attention import Mask, Places
 from quillax.model.kernels.choice import Kernels
-from quillax.model.kernels.runtime import PROGRAMS_KEPT, set_up
+from quillax.model.kernels.runtime import PROGRAMS_KEPT
 
-__all__ = ["PROGRAMS_KEPT", "Kernels", "Mask", "Places", "set_up"]
+__all__ = ["PROGRAMS_KEPT", "Kernels", "Mask", "Places"]

@@ -18,8 +18,8 @@ from quillax.model.kernels import (
     int8,
     matmul,
     norm,
-    runtime,
     vocabulary,
+    xla_options,
 )
 from quillax.model.kernels.attention import Bias, Keys, Mask, Queries
 from quillax.model.kernels.cross_entropy import Head, LossOptions
@@ -109,7 +109,7 @@ class Kernels:
 
     def jit(self, function: Callable[..., Any], *, decodes: bool = False, **options: Any) -> Any:
         """`jax.jit` with this platform's compiler options, which only an outermost jit takes."""
-        tuning = runtime.compiler_options(
+        tuning = xla_options.compiler_options(
             self.platform,
             tiny=self.tiny,
             once=self.once,

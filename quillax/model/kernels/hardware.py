@@ -1,5 +1,7 @@
 """What a device can do."""
 
+import contextlib
+import functools
 import os
 from dataclasses import dataclass
 
@@ -61,10 +63,8 @@ class Device:
     def at_hand(cls) -> "Device":
         device = jax.local_devices()[0]
         if device.platform == "cpu":
-            from numpy._core._multiarray_umath import __cpu_features__
-
             memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-            has_bfloat16 = bool(__cpu_features__.get("AVX512BF16"))
+            has_bfloat16 = "avx512_bf16" in _cpu_flags()
             return cls("cpu", "cpu", memory // jax.local_device_count(), None, has_bfloat16)
         kind = device.device_kind
         peaks = (teraflops * 1e12 for known, *_, teraflops in _KNOWN.values() if known in kind)
@@ -74,3 +74,13 @@ class Device:
         return cls(
             kind, device.platform, memory, next(peaks, None), is_ampere or not is_nvidia, is_ampere
         )
+
+
+@functools.cache
+def _cpu_flags() -> list[str]:
+    """An x86 processor's instruction sets, as Linux lists them. Elsewhere there are none."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
+        for line in lines:
+            if line.startswith("flags"):
+                return line.partition(":")[2].split()
+    return []
