@@ -22,7 +22,11 @@ class OptimizerConfig(Settings):
 
     PREFIX = "optimizer."
 
-    name: str = setting("muon", "muon or adamw for hidden matrices, or my_package:make_optimizer.")
+    name: str = setting(
+        "muon",
+        "muon or adamw for hidden matrices, one of optax's as in optax:adafactor, or "
+        "my_package:make_optimizer.",
+    )
     learning_rate: Positive | None = setting(
         None,
         "Peak rate of hidden matrices at width 256; other groups scale with it. "
@@ -61,5 +65,7 @@ class OptimizerConfig(Settings):
 
     def validate(self) -> None:
         if self.name not in ("muon", "adamw") and not is_import_path(self.name):
-            advice = suggest(self.name, ["muon", "adamw"], "Choose muon, adamw or my_package:name.")
+            advice = suggest(
+                self.name, ["muon", "adamw"], "Choose muon, adamw, optax:NAME or my_package:name."
+            )
             raise InputError(f"optimizer.name cannot be {self.name!r:.80}. {advice}")

@@ -1,61 +1,56 @@
-"""Muon or AdamW, with a rate for each group of weights that holds as the model widens."""
+"""Muon or AdamW, with a rate for each group of weights that holds as the model widens (muP)."""
 
-from typing import Any
-
+import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from quillax import plugins, sharding
 from quillax.config import ModelConfig, OptimizerConfig
 from quillax.model import Params, Transformer
+from quillax.model.roles import Role
 from quillax.model.weights import Weight, map_weights
 from quillax.train.muon import orthogonalized_on_mesh
-
-Scalar = Any  # A float, or a traced array of one.
+from quillax.train.optimizer_plugins import plugin_optimizer
 
 BASE_WIDTH = 256
 
 # Each group's rate at the base width, as a multiple of the hidden matrices' rate.
-RELATIVE_RATES = {
-    "muon": {"hidden": 1.0, "embedding": 4.0, "head": 0.1, "vector": 0.6},
-    "adamw": {"hidden": 1.0, "embedding": 50.0, "head": 1.5, "vector": 10.0},
-}
+MUON_RATES = {"hidden": 1.0, "embedding": 4.0, "head": 0.1, "vector": 0.6}
+ADAM_RATES = {"hidden": 1.0, "embedding": 50.0, "head": 1.5, "vector": 10.0}
 
 
 def trainable(model: Transformer, config: OptimizerConfig, params: Params) -> Params:
-    """The parameters that training moves."""
+    """The parameters that training updates: LoRA's adapters, or else all that are not frozen."""
 
-    def moves(weight: Weight) -> bool:
+    def is_trainable(weight: Weight) -> bool:
         if model.config.lora_rank:
             return weight.is_adapter
         return not (config.freeze_embeddings and weight.name == "embedding")
 
-    return map_weights(lambda weight, value: value if moves(weight) else None, model, params)
+    return map_weights(lambda weight, value: value if is_trainable(weight) else None, model, params)
 
 
 def make_optimizer(
-    model: Transformer, config: OptimizerConfig, learning_rate: Scalar, weight_decay: Scalar
-) -> optax.GradientTransformation:
+    model: Transformer, config: OptimizerConfig, learning_rate: ArrayLike, weight_decay: ArrayLike
+) -> optax.GradientTransformationExtraArgs:
     """An optax optimizer for the `trainable` parameters."""
     if plugins.is_import_path(config.name):
-        return plugins.imported(config.name)(model, config, learning_rate, weight_decay)
-    groups = trainable(model, config, map_weights(lambda w: _group(w, model.config), model))
+        return plugin_optimizer(model, config, learning_rate, weight_decay)
 
-    def scaled(weight: Weight, group: str, direction: Array, value: Array) -> Array:
-        if config.name == "muon" and group == "hidden":
-            placed = sharding.spec(*weight.axes)
-            direction = orthogonalized_on_mesh(direction, placed, model.kernels)
-        step = _relative_rate(weight, group, config, model.config.width) * direction
-        return -learning_rate * (step + weight_decay * value if weight.is_matrix else step)
-
-    def update(directions: Params, params: Any) -> Params:
-        return map_weights(scaled, model, groups, directions, params)
+    def rule(_: Weight, group: Role) -> str:
+        return config.name if group == "hidden" else "adamw"
 
     adam = optax.scale_by_adam(b1=config.first_beta, b2=config.beta2, eps=1e-10)
     momentum = optax.trace(config.momentum, nesterov=True)
-    rules = map_weights(
-        lambda _, group: config.name if group == "hidden" else "adamw", model, groups
-    )
+    rules = map_weights(rule, model, parameter_groups(model, config))
+    scale = scale_by_group(model, config, learning_rate, weight_decay)
+
+    def update(directions: Params, params: Params) -> Params:
+        if config.name == "muon":
+            directions = _orthogonalized(model, directions)
+        return scale.update(directions, optax.EmptyState(), params)[0]
+
+    # Checkpoints hold this chain's state, so it must keep its three links.
     return optax.chain(
         optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
         optax.partition({"adamw": adam, "muon": momentum}, rules),
@@ -63,22 +58,56 @@ def make_optimizer(
     )
 
 
-def _group(weight: Weight, config: ModelConfig) -> str:
-    if not weight.is_matrix:
-        return "vector"
-    if "layers" in weight.axes:
-        return "hidden"
-    # Without the norm, embeddings are small, so they move at the head's pace.
-    return "embedding" if weight.name != "head" and config.normalises_embeddings else "head"
+def parameter_groups(model: Transformer, config: OptimizerConfig) -> Params:
+    """Labels for `optax.partition`: hidden, embedding, head or vector."""
+    return trainable(model, config, map_weights(lambda weight: _group(weight, model.config), model))
 
 
-def _relative_rate(weight: Weight, group: str, config: OptimizerConfig, width: int) -> float:
-    """Maximal-update scaling: a step changes each activation by as much at any width."""
-    if config.name == "adamw" and not config.width_scaled:
+def scale_by_group(
+    model: Transformer, config: OptimizerConfig, learning_rate: ArrayLike, weight_decay: ArrayLike
+) -> optax.GradientTransformation:
+    """The last link of a chain: -learning_rate * (group's rate * direction + weight_decay * W).
+
+    Only matrices decay. A plug-in gets Adam's group rates, which suit any direction whose entries
+    are of size one, such as Lion's.
+    """
+
+    def scaled(weight: Weight, direction: Array, value: Array) -> Array:
+        step = _relative_rate(weight, config, model.config) * direction
+        if weight.is_matrix:
+            step += weight_decay * value
+        return -jnp.asarray(learning_rate) * step
+
+    return optax.stateless(
+        lambda directions, params: map_weights(scaled, model, directions, params)
+    )
+
+
+def _orthogonalized(model: Transformer, directions: Params) -> Params:
+    def orthogonalize(weight: Weight, direction: Array) -> Array:
+        if weight.role != "hidden":
+            return direction
+        stack = direction.reshape(-1, *weight.shape[-2:])  # Layers and experts alike.
+        placed = sharding.spec(None, *weight.axes[-2:])
+        return orthogonalized_on_mesh(stack, placed, model.kernels).reshape(weight.shape)
+
+    return map_weights(orthogonalize, model, directions)
+
+
+def _group(weight: Weight, config: ModelConfig) -> Role:
+    if weight.role == "embedding" and not config.normalises_embeddings:
+        return "head"  # Without the norm, embeddings are small, so they take the head's rate.
+    return weight.role
+
+
+def _relative_rate(weight: Weight, config: OptimizerConfig, model: ModelConfig) -> float:
+    """muP (Yang et al. 2022): a step changes each activation by as much at any width."""
+    group, is_muon = _group(weight, model), config.name == "muon"
+    if not is_muon and not config.width_scaled:
         return 1.0
-    rate = RELATIVE_RATES[config.name][group]
-    if config.name == "muon" and group == "hidden":
-        outputs, inputs = weight.shape[-2:]
-        return rate * max(1, outputs / inputs) ** 0.5
-    is_scaled = config.width_scaled and group in ("hidden", "head")
-    return rate * BASE_WIDTH / width if is_scaled else rate
+    rate = MUON_RATES[group] if is_muon else ADAM_RATES[group]
+    if is_muon and group == "hidden":
+        return rate * max(1, weight.fan_out / weight.fan_in) ** 0.5
+    if config.width_scaled and group in ("hidden", "head"):
+        return rate * BASE_WIDTH / model.width
+    return rate

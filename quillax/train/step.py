@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.traverse_util import flatten_dict
+from jax.tree_util import DictKey, KeyPath
 from jaxtyping import Array, ArrayLike
 
 from quillax import sharding
 from quillax.batch import UNSCORED, Batch
 from quillax.config import Config, OptimizerConfig
 from quillax.model import Aux, Params, Transformer, initial_params
-from quillax.model.weights import abstract_params, overlaid
+from quillax.model.weights import Weight, abstract_params, map_weights, overlaid
 from quillax.sharding import AnyMesh
 from quillax.train.metric_names import AUX_LOSS, STATISTIC
 from quillax.train.objectives import CROSS_ENTROPY, Loss, Objective
@@ -74,7 +76,7 @@ def train_step(
         model, state.params, batch, inputs.key, params, objective
     )
     optimizer = make_optimizer(model, config, inputs.learning_rate, inputs.weight_decay)
-    updates, optimizer_state = optimizer.update(gradients, state.optimizer, params)
+    updates, optimizer_state = optimizer.update(gradients, state.optimizer, params, value=loss)
     updated = TrainState(optax.apply_updates(params, updates), optimizer_state, state.skipped)
 
     norm = optax.tree.norm(gradients)
@@ -151,7 +153,7 @@ def initial_state(model: Transformer, config: OptimizerConfig, key: ArrayLike) -
 
 
 def state_from(model: Transformer, config: OptimizerConfig, params: Params) -> TrainState:
-    optimizer = make_optimizer(model, config, learning_rate=0, weight_decay=0)
+    optimizer = make_optimizer(model, config, learning_rate=0.0, weight_decay=0.0)
     return TrainState(params, optimizer.init(trainable(model, config, params)), jnp.int32(0))
 
 
@@ -162,18 +164,31 @@ def state_shardings(model: Transformer, config: OptimizerConfig) -> TrainState:
 
 
 def abstract_state(model: Transformer, config: OptimizerConfig, mesh: AnyMesh) -> TrainState:
-    """The state's shapes and shardings. Optimizer state lies where its parameter does."""
+    """The state's shapes and shardings."""
+    weights = flatten_dict(map_weights(lambda weight: weight, model))
+
+    def place(path: KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        placed = sharding.named(mesh, *_state_axes(path, leaf.shape, weights))
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed)
+
     params = abstract_params(model, mesh)
-    placed = {path: leaf.sharding for path, leaf in jax.tree.leaves_with_path(params)}
+    state = jax.eval_shape(functools.partial(state_from, model, config), params)
+    return jax.tree.map_with_path(place, state)
 
-    def place(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
-        ends = (path[start:] for start in range(len(path)))
-        where = next((placed[end] for end in ends if end in placed), sharding.named(mesh))
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
 
-    return jax.tree.map_with_path(
-        place, jax.eval_shape(lambda p: state_from(model, config, p), params)
-    )
+def _state_axes(
+    path: KeyPath, shape: tuple[int, ...], weights: dict[tuple[str, ...], Weight]
+) -> tuple[str | None, ...]:
+    """An array is sharded like the weight that it is filed under, if their last axes agree.
+
+    Any other, such as a step count or Adafactor's row and column factors, is replicated.
+    """
+    names = tuple(entry.key for entry in path if isinstance(entry, DictKey))
+    endings = (names[start:] for start in range(len(names)))
+    weight = next((weights[ending] for ending in endings if ending in weights), None)
+    if weight is None or not shape or shape != weight.shape[-len(shape) :]:
+        return ()
+    return weight.axes[-len(shape) :]
 
 
 def random_key(data: ArrayLike) -> Array:
