@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 import zlib
 from collections.abc import Callable, Mapping
@@ -56,13 +57,13 @@ def launch_options(config: ClusterConfig, environment: Mapping[str, str]) -> dic
 
 def _slurm_devices(environment: Mapping[str, str], tasks: int) -> list[int]:
     """This task's GPUs; none listed means all that it can see. JAX by itself would take one."""
-    per_node = -(-tasks // int(environment.get("SLURM_STEP_NUM_NODES", 1)))
-    visible = environment.get("CUDA_VISIBLE_DEVICES")
-    share = len(visible.split(",")) // per_node if visible else 1
+    per_node = math.ceil(tasks / int(environment.get("SLURM_STEP_NUM_NODES", 1)))
     if per_node == 1 or "SLURM_GPUS_PER_TASK" in environment:
         return []
-    first = share * int(environment["SLURM_LOCALID"])
-    return list(range(first, first + share))
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    gpus_per_task = len(visible.split(",")) // per_node if visible else 1
+    first = gpus_per_task * int(environment["SLURM_LOCALID"])
+    return list(range(first, first + gpus_per_task))
 
 
 def leave() -> None:
@@ -75,35 +76,36 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def start_vote(*values: int) -> Callable[[], list[int]]:
-    """Ask for the highest of each value over all processes. Only the answer waits for devices."""
+def start_all_reduce_max(*values: int) -> Callable[[], list[int]]:
+    """Start `all_reduce_max` without blocking. Call the result to wait for the maxima."""
     if jax.process_count() == 1:
         return lambda: list(values)
-    spread, highest = _ballot_box()
-    own = np.array([values], np.int32)
-    result = highest(
-        jax.make_array_from_callback((jax.device_count(), len(values)), spread, lambda _: own)
-    )
-    return result.tolist
+    row_per_device, column_maxima = _max_program()
+    local_row = np.array([values], np.int32)
+    shape = jax.device_count(), len(values)
+    rows = jax.make_array_from_callback(shape, row_per_device, lambda _: local_row)
+    return column_maxima(rows).tolist
 
 
-def vote(*values: int) -> list[int]:
-    return start_vote(*values)()
+def all_reduce_max(*values: int) -> list[int]:
+    """The maximum of each value over all processes. Values are signed 32-bit integers."""
+    return start_all_reduce_max(*values)()
 
 
-def lowest(value: int) -> int:
-    """Over all processes."""
-    return -vote(-value)[0]
+def all_reduce_min(value: int) -> int:
+    """The minimum of a value over all processes."""
+    (negated,) = all_reduce_max(-value)
+    return -negated
 
 
 def together[Value](work: Callable[[], Value]) -> Value:
-    """Do something that involves no other process. If it fails in any, it raises in all."""
+    """Run `work`, which must use no collective, in every process. If any fails, all raise."""
     try:
         result = work()
     except Exception as error:
-        vote(exit_status(error))
+        all_reduce_max(exit_status(error))
         raise
-    if status := vote(0)[0]:
+    if status := all_reduce_max(0)[0]:
         raise failure_elsewhere(status)
     return result
 
@@ -123,14 +125,15 @@ def failure_elsewhere(status: int) -> QuillaxError:
 
 
 def is_same_everywhere(value: object) -> bool:
-    """Whether every process has a value that prints alike."""
-    digest = zlib.crc32(ascii(value).encode()) >> 1  # Votes are signed 32-bit numbers.
-    return vote(digest)[0] == lowest(digest)
+    """Whether the value has the same `repr` in every process."""
+    digest = zlib.crc32(ascii(value).encode()) >> 1  # To fit a signed 32-bit integer.
+    return all_reduce_max(digest)[0] == all_reduce_min(digest)
 
 
 @functools.cache
-def _ballot_box() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+def _max_program() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+    """A sharding that gives each device one row, and a program that reduces over the rows."""
     mesh = Mesh(np.array(jax.devices()), "devices")
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    highest = jax.jit(lambda ballots: ballots.max(axis=0), out_shardings=everywhere)
-    return NamedSharding(mesh, PartitionSpec("devices")), highest
+    replicated = NamedSharding(mesh, PartitionSpec())
+    column_maxima = jax.jit(lambda rows: rows.max(axis=0), out_shardings=replicated)
+    return NamedSharding(mesh, PartitionSpec("devices")), column_maxima

@@ -40,7 +40,7 @@ class Checkpoints:
         """Return once `tree` is copied off the devices. `wait` says whether it was written."""
         self.wait()
         suffix = cluster.on_first(lambda: self._reserve(step))
-        name = folder_name(step, cluster.vote(suffix or 0)[0])
+        name = folder_name(step, cluster.all_reduce_max(suffix or 0)[0])
         hashes = checksums.hashes(tree)
         leaves = zip(array_names(tree), jax.tree.leaves(tree), strict=True)
         shapes = {array: leaf.shape for array, leaf in leaves}

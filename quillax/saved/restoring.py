@@ -18,7 +18,7 @@ from quillax.saved import checksums, damage, staging
 from quillax.saved.checkpoint_record import CheckpointRecord, DamageError, read_step
 from quillax.saved.checksums import Tree, array_names
 
-Vote = Callable[..., list[int]]
+AllReduce = Callable[..., list[int]]
 
 
 def orbax() -> Any:
@@ -34,7 +34,7 @@ def is_local_to_host(like: Tree) -> bool:
 def read_verified(checkpoints: UPath, step: int, like: Tree, identity: str | None) -> Tree:
     """Raises `DamageError` only with proof, and then on every host that takes part."""
     alone = is_local_to_host(like)
-    vote: Vote = (lambda *values: list(values)) if alone else cluster.vote
+    all_reduce_max: AllReduce = (lambda *values: list(values)) if alone else cluster.all_reduce_max
     record = tree = failure = None
     try:
         record = read_step(checkpoints, step)
@@ -42,7 +42,7 @@ def read_verified(checkpoints: UPath, step: int, like: Tree, identity: str | Non
         tree = _read(checkpoints / record.folder, like)
     except Exception as error:
         failure = error
-    if not vote(failure is not None)[0]:
+    if not all_reduce_max(failure is not None)[0]:
         assert record is not None and tree is not None
         _check_arrays(tree, record)
         return tree
@@ -52,7 +52,7 @@ def read_verified(checkpoints: UPath, step: int, like: Tree, identity: str | Non
         proof = _proof_of_damage(checkpoints, record, failure, lists=alone or cluster.is_first())
     except Exception as error:  # The files cannot even be examined, which Orbax says less clearly.
         failure = error
-    if vote(proof is not None)[0]:
+    if all_reduce_max(proof is not None)[0]:
         raise DamageError(proof or "another host found damage in its part")
     if failure and (isinstance(failure, InputError) or is_out_of_memory(failure)):
         raise failure

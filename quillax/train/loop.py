@@ -63,7 +63,7 @@ def _jitted_step(model: Transformer, config: OptimizerConfig, objective: Objecti
 
 class Loop:
     """Hosts must run the same programs in the same order, so they branch only on what they share:
-    the settings, the step's metrics, and their votes.
+    the settings, the step's metrics, and all-reduced values.
     """
 
     def __init__(
@@ -116,7 +116,9 @@ class Loop:
                 if not is_last:  # A step ahead, so that hosts can agree to stop if one fails.
                     with self._noting_faults():
                         batch = self._fetch(step + 1, unread)
-                agreed = cluster.start_vote(self.stop.signal_number, overdue, self._fault_status)
+                agreed = cluster.start_all_reduce_max(
+                    self.stop.signal_number, overdue, self._fault_status
+                )
                 previous, unread = unread, self._dispatch(program, step, current)
                 if previous:  # One step late, so that the devices always have work queued.
                     self._write(monitor.read(previous, report))
@@ -136,7 +138,7 @@ class Loop:
                         signal_number = self._validate_into(row)
                     self._write(row, always=validating or is_last)
                     if validating:
-                        failed = cluster.vote(self._fault_status)[0]
+                        failed = cluster.all_reduce_max(self._fault_status)[0]
                     if is_last or self._should_save(step, stopping=bool(signal_number or failed)):
                         self._save(step)
                 if signal_number or failed:
@@ -186,7 +188,7 @@ class Loop:
             # Once they are scoring, hosts cannot stop for one that fails. So they read first.
             with self._noting_faults():
                 self.validate.check_readable()
-            if cluster.vote(self._fault_status)[0]:
+            if cluster.all_reduce_max(self._fault_status)[0]:
                 return 0
         try:
             with self._noting_faults() if jax.process_count() == 1 else contextlib.nullcontext():

@@ -34,12 +34,12 @@ class StopRequest:
 
     def check(self) -> None:
         """Raise on every host if any has had a signal."""
-        if number := cluster.vote(self.signal_number)[0]:
+        if number := cluster.all_reduce_max(self.signal_number)[0]:
             raise Stopped(number)
 
     def wait_for[Value](self, work: Future[Value]) -> Value:
         """The result, unless a signal comes first."""
-        while cluster.vote(not wait([work], timeout=0.05).done)[0]:
+        while cluster.all_reduce_max(not wait([work], timeout=0.05).done)[0]:
             self.check()
             time.sleep(0.05 * work.done())  # Another host is still busy.
         self.check()

@@ -106,7 +106,7 @@ def _planned(preflight: Preflight) -> tuple[Run, Plan, Batches]:
     sharding.mesh_shape(run.config, jax.device_count())  # The rows' length is only now known.
     cluster.together(lambda: check_plugins(run.config, model))
     # Hosts must choose alike, so they plan for the smallest among them.
-    device = replace(device, memory=cluster.lowest(device.memory // MEBIBYTE) * MEBIBYTE)
+    device = replace(device, memory=cluster.all_reduce_min(device.memory // MEBIBYTE) * MEBIBYTE)
     plan = Plan.choose(run.config, model, device)
     plan.check_memory()
     rows = rows_on(jax.local_devices(), plan, run.config.train.batch_size)
