@@ -15,7 +15,7 @@ import numpy as np
 import quillax
 from quillax.data.batches import Batches
 from quillax.data.corpus import open_corpus
-from quillax.data.stream import Stream
+from quillax.data.stream import TokenStream
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--presets", nargs="+", default=["tiny", "small"])
@@ -41,7 +41,7 @@ def prepared(folder, tokens):
 def unverified(corpus):
     (source,) = corpus.sources
     files = [file._replace(hashes=None) for file in source.tokens.files]
-    return dataclasses.replace(corpus, sources=[source._replace(tokens=Stream(files))])
+    return dataclasses.replace(corpus, sources=[source._replace(tokens=TokenStream(files))])
 
 
 def seconds_to_read(batches, first):

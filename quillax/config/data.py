@@ -54,10 +54,17 @@ class DataConfig(Settings):
         """Each source's share of the tokens."""
         return [weight / sum(self.weights) for weight in self.weights] or [1.0]
 
+    @property
+    def tokenizer_name(self) -> str:
+        """The tokenizer for text, when no prepared data or model brings its own."""
+        return self.tokenizer or self.default_tokenizer or "bytes"
+
     def locations(self, key: str) -> list[str]:
         """What one of the `LOCATIONS` names. A fraction names nothing."""
         value = getattr(self, key)
-        return list(value) if isinstance(value, tuple) else [value] * isinstance(value, str)
+        if isinstance(value, str):
+            return [value]
+        return list(value) if isinstance(value, tuple) else []
 
     def validate(self) -> None:
         try:

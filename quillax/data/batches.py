@@ -8,7 +8,7 @@ from quillax.data.corpus import Corpus
 from quillax.data.masking import masked
 from quillax.data.packing import PackedRows, isolated
 from quillax.data.position import Position, batch_number
-from quillax.data.shuffle import dealt, permuted
+from quillax.data.shuffle import interleaved, permuted
 from quillax.data.token_files import check_ids
 from quillax.data.unread import FirstEpoch, epoch_keys
 from quillax.errors import InputError
@@ -50,9 +50,11 @@ class Batches:
         self.rows = np.arange(self.size) if rows is None else rows
         self._last_read: dict[int, np.ndarray] = {}
         self._first_epochs = {
-            mark: FirstEpoch(mark, len(source.tokens), self.context, self.seed, start.earlier[mark])
-            for source, mark in zip(corpus.sources, corpus.fingerprints, strict=True)
-            if mark in start.earlier
+            fingerprint: FirstEpoch(
+                fingerprint, len(source.tokens), self.context, self.seed, start.earlier[fingerprint]
+            )
+            for source, fingerprint in zip(corpus.sources, corpus.fingerprints, strict=True)
+            if fingerprint in start.earlier
         }
 
     def at(self, step: int) -> Batch:
@@ -79,7 +81,9 @@ class Batches:
         """How many times each source has been read after a step."""
         read = self.start.after(step, self.config, self.corpus.fingerprints).examples
         pairs = zip(self.corpus.sources, self.corpus.fingerprints, strict=True)
-        return [read[mark] / self._windows(len(source.tokens)) for source, mark in pairs]
+        return [
+            read[fingerprint] / self._windows(len(source.tokens)) for source, fingerprint in pairs
+        ]
 
     def _batches_before(self, step: int) -> int:
         count = batch_number(step, self.config.train.skipped_ranges) - 1 - self.start.batches
@@ -105,15 +109,17 @@ class Batches:
         """Each example's source, and where it starts there: [2, steps, rows]."""
         count = self._steps_at_once * self.size
         places, sources = np.empty((2, count), np.int64), self.corpus.sources
-        hands = dealt(group * count + np.arange(count), [source.weight for source in sources])
-        for number, (rows, indices) in enumerate(hands):
+        by_source = interleaved(
+            group * count + np.arange(count), [source.weight for source in sources]
+        )
+        for number, (rows, indices) in enumerate(by_source):
             windows = self._windows(len(sources[number].tokens))
-            mark = self.corpus.fingerprints[number]
-            epochs, indices = np.divmod(self.start.examples.get(mark, 0) + indices, windows)
-            keys = epoch_keys(self.seed, mark, epochs)
+            fingerprint = self.corpus.fingerprints[number]
+            epochs, indices = np.divmod(self.start.examples.get(fingerprint, 0) + indices, windows)
+            keys = epoch_keys(self.seed, fingerprint, epochs)
             chosen = permuted(indices, windows, keys)
-            if mark in self._first_epochs:
-                chosen[epochs == 0] = self._first_epochs[mark].windows(indices[epochs == 0])
+            if fingerprint in self._first_epochs:
+                chosen[epochs == 0] = self._first_epochs[fingerprint].windows(indices[epochs == 0])
             shifts = np.where(epochs > 0, (keys % self.context).astype(np.int64), 0)
             places[0, rows] = number
             places[1, rows] = chosen * self.context + shifts

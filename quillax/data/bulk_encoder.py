@@ -50,17 +50,17 @@ class BulkEncoder:
         self._age += sum(map(len, texts))
         rows = self._fast.encode_batch(texts, parallel=self.threads).layout
         ids, edges = np.asarray(rows.content.data), np.asarray(rows.offsets, np.int64)
-        if not (exceptions := self._exceptions(texts)):
+        if not (disputed := self._disputed_texts(texts)):
             return ids, np.diff(edges)
         pieces = np.split(ids, edges[1:-1])
-        for number in exceptions:
+        for number in disputed:
             pieces[number] = self._by_tiktoken(texts[number])
         return _joined(pieces)
 
     def _by_tiktoken(self, text: bytes) -> np.ndarray:
         return np.array(self.tokenizer.encode(text.decode()), np.uint32)
 
-    def _exceptions(self, texts: list[bytes]) -> list[int]:
+    def _disputed_texts(self, texts: list[bytes]) -> list[int]:
         """The texts on which the two encoders might differ."""
         disputes = _disputes(self.tokenizer.pattern)
         any_disputed = disputes.occur_in(b"".join(texts))

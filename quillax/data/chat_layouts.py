@@ -131,7 +131,9 @@ def _pair_keys(fields: Mapping[str, Any]) -> tuple[str, str] | None:
         pairs += [(question, answer) for question in _QUESTIONS for answer in _ANSWERS]
     present = [pair for pair in pairs if all(key in fields for key in pair)]
     # A table of mixed layouts has every column, and leaves blank those that a row does not use.
-    return min(present, key=lambda pair: sum(is_blank(fields[key]) for key in pair), default=None)
+    return min(
+        present, key=lambda pair: len([key for key in pair if is_blank(fields[key])]), default=None
+    )
 
 
 def _refuse_other_tasks(fields: dict[str, Any]) -> None:

@@ -66,18 +66,19 @@ class ChatReader:
                     counts["cut"] += 1
                 self._longest = max(self._longest, *map(len, chat))
             else:
-                counts["long" if whole else "silent"] += 1
+                counts["too long" if whole else "no reply"] += 1
             for ids, _ in whole:
                 if ids[-1] not in self.tokenizer.stop_ids:  # What ends a turn ends a reply.
                     self.tokenizer = self.tokenizer.also_stopping_at(ids[-1])
-        losses = (
-            f"{counts['cut']:,} cut to {self.limit:,} tokens, {counts['long']:,} dropped as too "
-            f"long to reach a reply, {counts['silent']:,} dropped with no assistant turn to score"
+        dropped = (
+            f"{counts['cut']:,} cut to {self.limit:,} tokens, "
+            f"{counts['too long']:,} dropped as too long to reach a reply, "
+            f"{counts['no reply']:,} dropped with no assistant turn to score"
         )
-        losses += "".join(f"; {note}: {counts[note]:,}" for note in _NOTES if counts[note])
+        dropped += "".join(f"; {note}: {counts[note]:,}" for note in _NOTES if counts[note])
         if not chats:
-            raise InputError(f"{name} has no assistant token to learn from: {losses}.")
-        log.info(f"{name}: {len(chats):,} chats, {counts['targets']:,} scored tokens; {losses}")
+            raise InputError(f"{name} has no assistant token to learn from: {dropped}.")
+        log.info(f"{name}: {len(chats):,} chats, {counts['targets']:,} scored tokens; {dropped}")
         self._unread.report(name)
         return chats
 

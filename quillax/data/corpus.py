@@ -11,7 +11,7 @@ from quillax.data.packing import PackedRows
 from quillax.data.preparation import prepared_in_cache
 from quillax.data.sources import Found, SourceFile, apart_from, find
 from quillax.data.store import VALIDATION_FOLDER, Store, fingerprint
-from quillax.data.stream import Stream
+from quillax.data.stream import TokenStream
 from quillax.data.token_files import is_validation, open_token_files
 from quillax.data.tokenizer import Tokenizer
 from quillax.data.vocabularies import STOCK_SIZES, load_tokenizer
@@ -19,10 +19,10 @@ from quillax.errors import InputError
 from quillax.files import shown
 
 
-class Source(NamedTuple):
+class CorpusSource(NamedTuple):
     name: str
     weight: float
-    tokens: Stream | PackedRows
+    tokens: TokenStream | PackedRows
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Corpus:
     """Weights sum to 1. The fingerprint and the digests change if any token does."""
 
     tokenizer: Tokenizer
-    sources: list[Source]
-    validation: list[Source]
+    sources: list[CorpusSource]
+    validation: list[CorpusSource]
     fingerprint: str
     fingerprints: list[str]
     """One for each source."""
@@ -71,30 +71,30 @@ def open_corpus(
             each.found.documents = apart_from(each.found.documents, given.found.documents)
             each.found.token_files = apart_from(each.found.token_files, given.found.token_files)
         own = each.own_validation(needed=config.validation is None)
-        kept = own if config.validation is None else config.validation
+        to_hold_out = own if config.validation is None else config.validation
         tokens = each.tokenized(config, tokenizer, verify)
         for twin, earlier in zip(contents, trained, strict=False):
             if earlier.fingerprint == tokens.fingerprint:
                 raise InputError(f"{each.name} has the same tokens as {twin.name}. Give it once.")
         trained.append(tokens)
         train, held = tokens.stream(), None
-        if isinstance(kept, _Contents):
-            held_out.append(kept.tokenized(config, tokenizer, verify))
+        if isinstance(to_hold_out, _Contents):
+            held_out.append(to_hold_out.tokenized(config, tokenizer, verify))
             held = held_out[-1].stream()
-        elif kept != 0 and not isinstance(kept, str):
-            train, held = holdout.split(tokens.files, kept, tokenizer)
+        elif to_hold_out != 0 and not isinstance(to_hold_out, str):
+            train, held = holdout.split(tokens.files, to_hold_out, tokenizer)
             if not len(held):
                 raise InputError(
                     f"{each.name} has {len(train):,} tokens, which leaves 0 for validation, and at "
                     "least 1 is needed. Add text, or raise --data.validation."
                 )
-        sources.append(Source(each.name, weight, train))
+        sources.append(CorpusSource(each.name, weight, train))
         if held:
-            validation.append(Source(each.name, weight, held))
+            validation.append(CorpusSource(each.name, weight, held))
     if given:
         held_out.append(given.tokenized(config, tokenizer, verify))
-        validation.append(Source(given.name, 1.0, held_out[-1].stream()))
-    marks = [tokens.fingerprint for tokens in trained + held_out]
+        validation.append(CorpusSource(given.name, 1.0, held_out[-1].stream()))
+    fingerprints = [tokens.fingerprint for tokens in trained + held_out]
     digests = {
         f"{number} {extent}": digest
         for number, tokens in enumerate(trained + held_out)
@@ -103,11 +103,16 @@ def open_corpus(
     # The model is about to learn that this token ends a document.
     tokenizer = tokenizer.also_stopping_at(tokenizer.end_of_text)
     return Corpus(
-        tokenizer, sources, validation, " ".join(marks), marks[: len(trained)], digests=digests
+        tokenizer,
+        sources,
+        validation,
+        " ".join(fingerprints),
+        fingerprints[: len(trained)],
+        digests=digests,
     )
 
 
-def open_tokens(paths: Sequence[str], config: DataConfig, tokenizer: Tokenizer) -> Stream:
+def open_tokens(paths: Sequence[str], config: DataConfig, tokenizer: Tokenizer) -> TokenStream:
     """All tokens at these paths, to be scored: of a dataset folder, its validation split."""
     return _Contents.at(paths, held_out=True).tokenized(config, tokenizer).stream()
 
@@ -131,17 +136,19 @@ def source_sizes(config: DataConfig) -> list[Size]:
         return [Size(source.name, len(source.tokens), True) for source in corpus.sources]
     bytes_per_token = 1 if vocabulary_size(config) < 300 else 4
     for each in contents:
-        expanded = (
-            f.size * (3 if f.compression or f.kind == "parquet" else 1)
-            for f in each.found.documents
-        )
-        tokens = sum(expanded) / bytes_per_token + sum(f.size // 2 for f in each.found.token_files)
+        tokens = sum(map(_text_bytes, each.found.documents)) / bytes_per_token
+        tokens += sum(file.size // 2 for file in each.found.token_files)
         tokens += sum(part.tokens for store in each.stores for part in store.manifest.parts)
         held = fraction
         if held is None:
             held = 0 if each.found.validation else holdout.default_fraction(tokens)
         sizes.append(Size(each.name, round(tokens * (1 - held)), False))
     return sizes
+
+
+def _text_bytes(file: SourceFile) -> int:
+    """An estimate. Text compresses to about a third."""
+    return 3 * file.size if file.compression or file.kind == "parquet" else file.size
 
 
 def vocabulary_size(config: DataConfig) -> int:
@@ -159,18 +166,16 @@ def _sources(config: DataConfig) -> list["_Contents"]:
 
 
 def _tokenizer_for(config: DataConfig, contents: list["_Contents"]) -> Tokenizer:
-    if config.tokenizer:
-        return load_tokenizer(config.tokenizer)
-    for store in (store for each in contents for store in each.stores):
-        return store.tokenizer
-    if config.default_tokenizer:
-        return load_tokenizer(config.default_tokenizer)
-    for file in (file for each in contents for file in each.found.token_files):
+    stores = [store for each in contents for store in each.stores]
+    if stores and not config.tokenizer:
+        return stores[0].tokenizer
+    token_files = [file for each in contents for file in each.found.token_files]
+    if token_files and not (config.tokenizer or config.default_tokenizer):
         raise InputError(
-            f"{shown(file.location)} does not say which tokenizer made it. "
+            f"{shown(token_files[0].location)} does not say which tokenizer made it. "
             "Name that one, as in --data.tokenizer gpt2."
         )
-    return load_tokenizer("bytes")
+    return load_tokenizer(config.tokenizer_name)
 
 
 class _Tokens(NamedTuple):
@@ -178,8 +183,8 @@ class _Tokens(NamedTuple):
     fingerprint: str
     digests: dict[str, str]
 
-    def stream(self) -> Stream:
-        return Stream([file.tokens for file in self.files])
+    def stream(self) -> TokenStream:
+        return TokenStream([file.tokens for file in self.files])
 
 
 @dataclass

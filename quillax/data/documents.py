@@ -144,8 +144,8 @@ def sample_pieces(files: list[SourceFile], config: DataConfig, size: int) -> Ite
 def _all_text(file: SourceFile, config: DataConfig) -> Iterator[bytes]:
     """A file's documents, or both sides of its pairs."""
     if file.has_records:
-        _, first = next(read_rows(file, config), (None, None))
-        if is_pair(first) and config.text_key not in first:  # type: ignore[operator]
+        _, first = next(read_rows(file, config), ("", {}))
+        if is_pair(first) and config.text_key not in first:
             sides = (read_pieces(file, replace(config, text_key=key)) for key in PAIR_KEYS)
             return (
                 text for both in itertools.zip_longest(*sides) for text, _ in filter(None, both)
@@ -186,7 +186,7 @@ def _without_crlf(chunks: Iterator[str]) -> Iterator[str]:
     held = ""
     for chunk in chunks:
         text = held + chunk
-        held = "\r" * text.endswith("\r")
+        held = "\r" if text.endswith("\r") else ""
         yield text.removesuffix(held).replace("\r\n", "\n")
     yield held
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quillax.data.array_file import ArrayFile
-from quillax.data.stream import Stream
+from quillax.data.stream import TokenStream
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 
@@ -32,9 +32,9 @@ def default_fraction(tokens: float) -> float:
 
 def split(
     files: Sequence[Indexed], fraction: float | None, tokenizer: Tokenizer
-) -> tuple[Stream, Stream]:
+) -> tuple[TokenStream, TokenStream]:
     """The training tokens and the held-out ones."""
-    whole = Stream([file.tokens for file in files])
+    whole = TokenStream([file.tokens for file in files])
     if fraction is None:
         fraction = default_fraction(len(whole))
     if all(file.documents for file in files):
@@ -42,10 +42,13 @@ def split(
     else:
         held = _tail_of_stream(whole, fraction, tokenizer)
     # A tail is scored like any document: after its own end-of-text token, which is trained on too.
-    scored = held[:, :3]
-    markers = np.c_[held[:, 0], held[:, 3], held[:, 3] < held[:, 1]]
+    numbers, starts, lengths, document_starts = held.T
+    scored = np.c_[numbers, starts, lengths]
+    markers = np.c_[numbers, document_starts, np.where(document_starts < starts, 1, 0)]
     validation = np.stack([markers, scored], axis=1)
-    return Stream(whole.files, _without(whole.files, scored)), Stream(whole.files, validation)
+    return TokenStream(whole.files, _without(whole.files, scored)), TokenStream(
+        whole.files, validation
+    )
 
 
 def _documents_or_tails(
@@ -62,7 +65,8 @@ def _documents_or_tails(
     sizes[sizes > min(2 * wanted, (wanted + total) / 2)] = 0
     if sizes.sum() >= wanted / 2:
         chosen = (sizes > 0) & (np.cumsum(sizes) - sizes / 2 <= wanted)
-        return candidates[chosen[group]][:, [1, 2, 3, 2]]
+        _, numbers, starts, lengths = candidates[chosen[group]].T
+        return np.c_[numbers, starts, lengths, starts]
 
     share, tails = wanted / lengths.sum(), []
     for number, start, length in candidates[:, 1:].tolist():
@@ -104,7 +108,7 @@ def _rows_below(number: int, index: ArrayFile, share: float) -> np.ndarray:
     )
 
 
-def _tail_of_stream(whole: Stream, fraction: float, tokenizer: Tokenizer) -> np.ndarray:
+def _tail_of_stream(whole: TokenStream, fraction: float, tokenizer: Tokenizer) -> np.ndarray:
     wanted, tails = len(whole) - int(len(whole) * (1 - fraction)), []
     for number, _, length in whole.spans[::-1].tolist():
         if wanted > 0:
@@ -127,7 +131,11 @@ def _clean_cut(file: ArrayFile, cut: int, stop: int, tokenizer: Tokenizer) -> in
 def _without(files: Sequence[ArrayFile], removed: np.ndarray) -> np.ndarray:
     """The spans left of whole files when sorted, disjoint spans are removed."""
     numbers, lengths = np.arange(len(files)), np.array([file.length for file in files])
-    starts = np.r_[np.c_[numbers, 0 * numbers], np.c_[removed[:, 0], removed[:, 1] + removed[:, 2]]]
-    stops = np.r_[removed[:, :2], np.c_[numbers, lengths]]
-    starts, stops = (edges[np.lexsort(edges.T[::-1])] for edges in (starts, stops))
+    gap_files, gap_starts, gap_lengths = removed.T
+    # Rows of (file, position). A span starts with its file or after a gap, and stops likewise.
+    starts = np.r_[
+        np.c_[numbers, np.zeros_like(numbers)], np.c_[gap_files, gap_starts + gap_lengths]
+    ]
+    stops = np.r_[np.c_[gap_files, gap_starts], np.c_[numbers, lengths]]
+    starts, stops = (edges[np.lexsort((edges[:, 1], edges[:, 0]))] for edges in (starts, stops))
     return np.c_[starts, stops[:, 1] - starts[:, 1]]

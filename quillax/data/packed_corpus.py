@@ -11,12 +11,12 @@ from quillax.data.chat_layouts import is_chat
 from quillax.data.chat_rows import SHORTEST_ROW, ChatReader, Record
 from quillax.data.chat_template import with_template
 from quillax.data.conversations import holds_chats
-from quillax.data.corpus import Corpus, Source, open_corpus, open_tokens, source_name
+from quillax.data.corpus import Corpus, CorpusSource, open_corpus, open_tokens, source_name
 from quillax.data.packing import PackedRows, round_length
 from quillax.data.pairs import PairReader
 from quillax.data.preparation import text_files
 from quillax.data.sources import apart_from, current_rules, find
-from quillax.data.stream import Stream
+from quillax.data.stream import TokenStream
 from quillax.data.tokenizer import END_OF_TURN, Tokenizer
 from quillax.data.version_1_chats import Version1ChatReader, is_version_1_chat
 from quillax.data.vocabularies import load_tokenizer
@@ -31,7 +31,7 @@ def open_data(config: Config, tokenizer: Tokenizer | None = None, *, verify: boo
     if not is_packed(data, config.model):
         return _open_text(data, tokenizer, verify)
     frozen = config.model.lora_rank or config.optimizer.freeze_embeddings
-    tokenizer = tokenizer or load_tokenizer(data.tokenizer or data.default_tokenizer or "bytes")
+    tokenizer = tokenizer or load_tokenizer(data.tokenizer_name)
     asked = config.train.sequence_length
     limit = asked or min(config.model.context, LONGEST_DEFAULT_ROW)
     reader = _reader(data, config.model, tokenizer, limit, trains_embeddings=not frozen)
@@ -52,19 +52,27 @@ def open_data(config: Config, tokenizer: Tokenizer | None = None, *, verify: boo
                 "Add more, or set --data.validation 0."
             )
         training.append((name, weight, kept))
-        held_out += [(name, weight, held)] if held else []
+        if held:
+            held_out.append((name, weight, held))
     if given:
         name = source_name([str(data.validation)])
         held_out.append((name, 1.0, reader.read(name, given)))
 
     length = asked or reader.row_length
-    sources, validation = (
-        [Source(name, weight, _packed(reader, records, length)) for name, weight, records in each]
-        for each in (training, held_out)
-    )
-    marks = [_digest([source.tokens.rows]) for source in sources + validation]  # type: ignore[union-attr]
+    sources, fingerprints = [], []
+    for name, weight, records in training + held_out:
+        rows = _packed(reader, records, length)
+        sources.append(CorpusSource(name, weight, rows))
+        fingerprints.append(_digest([rows.rows]))
     tokenizer = reader.trained_tokenizer if isinstance(reader, ChatReader) else reader.tokenizer
-    return Corpus(tokenizer, sources, validation, " ".join(marks), marks[: len(sources)], length)
+    return Corpus(
+        tokenizer,
+        sources=sources[: len(training)],
+        validation=sources[len(training) :],
+        fingerprint=" ".join(fingerprints),
+        fingerprints=fingerprints[: len(training)],
+        packed_length=length,
+    )
 
 
 def _open_text(data: DataConfig, tokenizer: Tokenizer | None, verify: bool) -> Corpus:
@@ -72,7 +80,9 @@ def _open_text(data: DataConfig, tokenizer: Tokenizer | None, verify: bool) -> C
     corpus = open_corpus(data, tokenizer, verify=verify)
     end_of_turn = corpus.tokenizer.special.get(END_OF_TURN)
     if data.special_tokens == "parse" and end_of_turn is not None:
-        streams = (source.tokens for source in corpus.sources if isinstance(source.tokens, Stream))
+        streams = (
+            source.tokens for source in corpus.sources if isinstance(source.tokens, TokenStream)
+        )
         if any(end_of_turn in next(stream.blocks()) for stream in streams):
             chatting = with_template(corpus.tokenizer).also_stopping_at(end_of_turn)
             return dataclasses.replace(corpus, tokenizer=chatting)
@@ -81,7 +91,7 @@ def _open_text(data: DataConfig, tokenizer: Tokenizer | None, verify: bool) -> C
 
 def open_for_scoring(
     config: DataConfig, model: ModelConfig, tokenizer: Tokenizer, context: int
-) -> tuple[Stream | PackedRows, int]:
+) -> tuple[TokenStream | PackedRows, int]:
     """Everything at `config.paths`, and the shortest round row that loses nothing of `context`."""
     if not is_packed(config, model):
         tokens = open_tokens(config.paths, config, tokenizer)
@@ -97,19 +107,24 @@ def is_packed(data: DataConfig, model: ModelConfig) -> bool:
         model.require("data.targets", "encoder-decoder")
     if model.has_source:
         return True
-    is_one = is_version_1_chat if current_rules() == 1 else is_chat
-    if found := holds_chats(data.paths, data, is_one):
+    is_chat_record = is_version_1_chat if current_rules() == 1 else is_chat
+    if found := holds_chats(data.paths, data, is_chat_record):
         model.require("A file of chats", "decoder")
     return found
 
 
 def _reader(
-    data: DataConfig, model: ModelConfig, tokenizer: Tokenizer, limit: int, **template: bool
+    data: DataConfig,
+    model: ModelConfig,
+    tokenizer: Tokenizer,
+    limit: int,
+    *,
+    trains_embeddings: bool = True,
 ) -> "ChatReader | PairReader":
     if model.has_source:
         return PairReader(tokenizer, data, limit)
     reader = Version1ChatReader if current_rules() == 1 else ChatReader
-    return reader(with_template(tokenizer, **template), data, limit)
+    return reader(with_template(tokenizer, trains_embeddings=trains_embeddings), data, limit)
 
 
 def _packed(reader: ChatReader | PairReader, records: list[Record], length: int) -> PackedRows:
@@ -119,14 +134,17 @@ def _packed(reader: ChatReader | PairReader, records: list[Record], length: int)
 
 def _split(records: list[Record], fraction: float | None) -> tuple[list[Record], list[Record]]:
     """Those with the lowest hashes are held out, so copies stay together."""
-    marks = list(map(_digest, records))
-    distinct, tokens = sorted(set(marks)), sum(len(each) for record in records for each in record)
-    share = holdout.default_fraction(tokens) if fraction is None else fraction
-    held = set(distinct[: max(round(share * len(distinct)), bool(fraction))])
-    sides: tuple[list[Record], list[Record]] = [], []
-    for record, mark in zip(records, marks, strict=True):
-        sides[mark in held].append(record)
-    return sides
+    hashes = list(map(_digest, records))
+    distinct = sorted(set(hashes))
+    if fraction is None:
+        tokens = sum(len(example) for record in records for example in record)
+        count = round(holdout.default_fraction(tokens) * len(distinct))
+    else:
+        count = max(1, round(fraction * len(distinct))) if fraction else 0
+    lowest = set(distinct[:count])
+    training = [record for record, own in zip(records, hashes, strict=True) if own not in lowest]
+    held_out = [record for record, own in zip(records, hashes, strict=True) if own in lowest]
+    return training, held_out
 
 
 def _digest(arrays: list[np.ndarray]) -> str:

@@ -66,7 +66,8 @@ def round_length(inputs: int, limit: int, shortest: int) -> int:
 
 def flagged(ids: Sequence[int], scored: Sequence[bool]) -> np.ndarray:
     """One number for each token: its id, whether it is a target, and whether it is the first."""
-    tokens = np.array(ids, np.int32) << _FLAG_BITS | np.array(scored, np.int32) * _SCORED
+    tokens = np.array(ids, np.int32) << _FLAG_BITS
+    tokens[np.array(scored, bool)] |= _SCORED
     tokens[0] |= _BEGINS
     return tokens
 
@@ -74,12 +75,12 @@ def flagged(ids: Sequence[int], scored: Sequence[bool]) -> np.ndarray:
 def isolated(ids: np.ndarray, begins: np.ndarray) -> Tokens:
     """Rows whose sequences each count from 0, and never see one another."""
     columns = np.arange(ids.shape[1], dtype=np.int32)
-    positions = columns - np.maximum.accumulate(begins * columns, axis=1)
+    positions = columns - np.maximum.accumulate(np.where(begins, columns, 0), axis=1)
     return Tokens(ids, positions, begins.cumsum(axis=1, dtype=np.int32))
 
 
 class PackedRows:
-    """Whole `flagged` examples in rows of `length` inputs. It is read as a `Stream` is."""
+    """Whole `flagged` examples in rows of `length` inputs. It is read as a `TokenStream` is."""
 
     EMPTY = 0
 

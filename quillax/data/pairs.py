@@ -95,10 +95,12 @@ class PairReader:
             else:
                 pairs.append(pair)
                 self._longest = max(self._longest, length)
-        losses = f"{long:,} dropped as over {self.limit - 1:,} tokens, {empty:,} with an empty side"
+        dropped = (
+            f"{long:,} dropped as over {self.limit - 1:,} tokens, {empty:,} with an empty side"
+        )
         if not pairs:
-            raise InputError(f"{name} has no pair to use: {losses}.")
-        log.info(f"{name}: {len(pairs):,} pairs; {losses}")
+            raise InputError(f"{name} has no pair to use: {dropped}.")
+        log.info(f"{name}: {len(pairs):,} pairs; {dropped}")
         self._unread.report(name)
         return pairs
 

@@ -17,7 +17,7 @@ from quillax.console import log
 from quillax.data import store, token_cache
 from quillax.data.formats import SourceFile, first_release_kind
 from quillax.data.sources import Found, apart_from, current_rules, find
-from quillax.data.store import MANIFEST_FILE, PARTS_FOLDER, Manifest, Part, Store
+from quillax.data.store import MANIFEST_FILE, PARTS_FOLDER, Manifest, PartRecord, Store
 from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer
 from quillax.data.units import Unit, tokenize_units
 from quillax.data.vocabularies import load_tokenizer
@@ -55,7 +55,7 @@ def prepare(
     held_out = found.validation if config.validation is None else []
     if isinstance(config.validation, str):
         held_out = text_files([config.validation], held_out=True)
-    tokenizer = load_tokenizer(config.tokenizer or config.default_tokenizer or "bytes")
+    tokenizer = load_tokenizer(config.tokenizer_name)
     claim_folder(folder, DATA_MARKER, "the prepared data")
     files = apart_from(found.documents, held_out)
     return _Job(folder, files, config, tokenizer, held_out).run(shard_index, num_shards)
@@ -67,8 +67,10 @@ def text_files(paths: Sequence[str], *, held_out: bool = False) -> list[SourceFi
 
 
 def _only_text(found: Found) -> Found:
-    for tokenized in [*map(str, found.prepared), *(file.location for file in found.token_files)]:
-        raise InputError(f"{shown(tokenized)} holds tokens, not text. `train` reads it as it is.")
+    if tokenized := [*map(str, found.prepared), *(file.location for file in found.token_files)]:
+        raise InputError(
+            f"{shown(tokenized[0])} holds tokens, not text. `train` reads it as it is."
+        )
     return found
 
 
@@ -142,7 +144,8 @@ class _Job:
 
             written = [unit.parts() for unit in units]
             manifest.parts = [part for parts in written for part in parts]
-            if waiting := sum(not (parts and parts[-1].ends_unit) for parts in written):
+            finished = [parts for parts in written if parts and parts[-1].ends_unit]
+            if waiting := len(units) - len(finished):
                 log.info(f"This shard is done. {waiting:,} of {len(units):,} units await others.")
                 return self._summary(manifest.parts, complete=False)
             self._publish(manifest)
@@ -186,7 +189,7 @@ class _Job:
             )
         return self._summary(Store.open(self.folder).manifest.parts, complete=True)
 
-    def _summary(self, parts: list[Part], *, complete: bool) -> Prepared:
+    def _summary(self, parts: list[PartRecord], *, complete: bool) -> Prepared:
         checksums = [(part.tokens, part.checksum) for part in parts]
         return Prepared(
             documents=sum(part.documents for part in parts),

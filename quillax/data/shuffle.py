@@ -7,7 +7,7 @@ import numpy as np
 _ROUNDS = 6
 
 
-def scramble(values: np.ndarray) -> np.ndarray:
+def splitmix64(values: np.ndarray) -> np.ndarray:
     """SplitMix64's output function: unrelated 64-bit numbers from related ones."""
     x = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
@@ -26,9 +26,9 @@ def permuted(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     while len(pending):
         x, key, low_bits = result[pending], keys[pending], bits // 2
         for _ in range(_ROUNDS):
-            high_bits, key = bits - low_bits, scramble(key)
+            high_bits, key = bits - low_bits, splitmix64(key)
             low = x & (2**low_bits - 1)
-            x = low << high_bits | (x >> low_bits ^ scramble(low ^ key)) & (2**high_bits - 1)
+            x = low << high_bits | (x >> low_bits ^ splitmix64(low ^ key)) & (2**high_bits - 1)
             low_bits = high_bits
         result[pending] = x
         pending = pending[x >= size]
@@ -43,20 +43,22 @@ def unpermuted(values: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
         x, key, low_bits = result[pending], keys[pending], bits // 2
         rounds = []
         for _ in range(_ROUNDS):
-            key = scramble(key)
+            key = splitmix64(key)
             rounds.append((key, low_bits))
             low_bits = bits - low_bits
         for key, low_bits in reversed(rounds):
             high_bits = bits - low_bits
             low = x >> high_bits
-            x = ((x ^ scramble(low ^ key)) & (2**high_bits - 1)) << low_bits | low
+            x = ((x ^ splitmix64(low ^ key)) & (2**high_bits - 1)) << low_bits | low
         result[pending] = x
         pending = pending[x >= size]
     return result.astype(np.int64)
 
 
-def dealt(indices: np.ndarray, weights: Sequence[float]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Deal examples to sources in proportion, evenly from the very first.
+def interleaved(
+    indices: np.ndarray, weights: Sequence[float]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Interleave the sources in proportion, evenly from the very first.
 
     Yields, for each source, which of `indices` it takes and their numbers within that source.
     """
@@ -69,8 +71,8 @@ def dealt(indices: np.ndarray, weights: Sequence[float]) -> Iterator[tuple[np.nd
         places, indices = places[~taken], (indices - before)[~taken]
 
 
-def dealt_counts(total: int, weights: Sequence[float]) -> Iterator[int]:
-    """How many of the first `total` examples `dealt` gives to each source."""
+def interleaved_counts(total: int, weights: Sequence[float]) -> Iterator[int]:
+    """How many of the first `total` examples `interleaved` gives to each source."""
     for source, weight in enumerate(weights):
         yield (count := int(total * (weight / sum(weights[source:]))))
         total -= count

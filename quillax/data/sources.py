@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import glob
 import os
 import posixpath
 import uuid
@@ -26,13 +25,13 @@ from quillax.data.splits import (
     splits_of_token_files,
 )
 from quillax.data.unpacking import open_content
+from quillax.data.walking import ancestors, common_folder, expand_glob, walk
 from quillax.errors import InputError
 from quillax.files import (
     DATA_MARKER,
     RUN_MARKER,
     SWEEP_MARKER,
     as_path,
-    is_local,
     is_web,
     reading,
     shown,
@@ -89,7 +88,7 @@ def find(locations: Sequence[str], *, quietly: bool = False, held_out: bool = Fa
     paths, globbed = [], set[str]()
     for location in locations:
         with reading(location):
-            paths += (matches := _matches(location))
+            paths += (matches := expand_glob(location))
         if matches != [as_path(location)]:
             globbed.update(map(str, matches))
     if current_rules() > 1 and (folder := _dataset_folder_of(paths)):
@@ -131,7 +130,7 @@ def _separate_splits(
     A glob that the shell expanded looks like named files. Nobody types the names of a dataset's
     shards, so those count as a glob's, and so do token files. Other named files are all read.
     """
-    root = _common_folder([shown(file.location) for file in loose])
+    root = common_folder([shown(file.location) for file in loose])
     files = {shown(file.location).removeprefix(f"{root}/"): file for file in loose}
     matched = [
         name
@@ -152,15 +151,6 @@ def _separate_splits(
     found.validation += [files[name] for name in validation]
 
 
-def _common_folder(locations: list[str]) -> str:
-    shared = (
-        folder
-        for folder in _ancestors(locations[0])
-        if all(location.startswith(f"{folder}/") for location in locations)
-    )
-    return next(shared, "")
-
-
 def apart_from(files: list[SourceFile], held_out: list[SourceFile]) -> list[SourceFile]:
     """The files to train on, when a folder or a glob also covers those for validation."""
 
@@ -172,30 +162,6 @@ def apart_from(files: list[SourceFile], held_out: list[SourceFile]) -> list[Sour
     if 0 < len(rest) < len(files):
         log.info(f"Left {len(files) - len(rest):,} validation files out of training.")
     return rest or files
-
-
-def _matches(location: str) -> list[UPath]:
-    path = as_path(location)
-    # A name with brackets in it means the file, if there is one.
-    if is_web(location) or not glob.has_magic(location) or path.exists():
-        return [path]
-    if is_local(path):
-        names = glob.glob(os.path.expanduser(location), recursive=True)
-    else:
-        names = [path.fs.unstrip_protocol(name) for name in path.fs.glob(path.path)]
-    if not names:
-        raise InputError(f"No file matches {location}. Check the path.")
-    # `**` matches folders and also their files, which must not be read twice.
-    outermost: set[str] = set()
-    for name in sorted(name.rstrip("/") for name in names):
-        if outermost.isdisjoint(_ancestors(name)):
-            outermost.add(name)
-    return [as_path(name) for name in sorted(outermost)]
-
-
-def _ancestors(name: str) -> Iterator[str]:
-    while name := name.rpartition("/")[0]:
-        yield name
 
 
 def _named_file(location: str, info: dict[str, Any]) -> SourceFile:
@@ -218,7 +184,7 @@ def _add_folder(found: Found, folder: UPath, quietly: bool, held_out: bool) -> N
     if (folder / DATA_MARKER).exists():
         found.prepared.append(folder)
         return
-    entries = dict(_walk(folder))
+    entries = dict(walk(folder))
     files = _readable_files(folder, entries)
     skipped = len(entries) - len(files)
     is_only_paperwork = skipped and current_rules() > 1 and all(map(is_paperwork, files))
@@ -259,7 +225,7 @@ def _readable_files(folder: UPath, entries: dict[str, dict[str, Any]]) -> dict[s
         for name in sorted(entries)
         if (kind := kind_of(name))
         and entries[name]["type"] == "file"
-        and own.isdisjoint(_ancestors(name))
+        and own.isdisjoint(ancestors(name))
     }
     documents = {name: file for name, file in files.items() if file.kind != "tokens"}
     tokens = {name: file for name, file in files.items() if file.kind == "tokens"}
@@ -309,32 +275,6 @@ def _chosen_files(
 
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
-
-
-def _walk(folder: UPath) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Files below a folder, by relative name. Hidden files and folders are left out."""
-    if not is_local(folder):
-        for name, info in folder.fs.find(folder.path, detail=True).items():
-            relative = posixpath.relpath(name, folder.path)
-            if "/." not in f"/{relative}":
-                yield relative, info
-        return
-
-    def fail(error: OSError) -> None:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}")
-
-    # fsspec's walk would take a link to a folder for a file, and pass over errors.
-    seen = set()
-    for parent, folders, names in os.walk(folder.path, onerror=fail, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in (os.path.join(parent, name) for name in names if not name.startswith(".")):
-            with reading(name):
-                info = folder.fs.info(name)
-            yield name[len(folder.path) :].lstrip("/"), info
 
 
 def source_file(location: str, info: dict[str, Any], kind: Kind | None) -> SourceFile:

@@ -41,7 +41,7 @@ _BASE = 0x9E3779B97F4A7C15
 _POWERS = np.cumprod(np.r_[np.uint64(1), np.full(2**16 - 1, _BASE, np.uint64)])
 
 
-class Part(msgspec.Struct):
+class PartRecord(msgspec.Struct):
     """Whole documents, each after an end-of-text token."""
 
     name: str
@@ -64,7 +64,7 @@ class Manifest(msgspec.Struct):
     tokenizer_fingerprint: str
     token_type: str
     validation: float | str | None
-    parts: Annotated[list[Part], msgspec.Meta(min_length=1)]
+    parts: Annotated[list[PartRecord], msgspec.Meta(min_length=1)]
 
 
 def token_type(vocab_size: int) -> str:
@@ -146,7 +146,7 @@ class Store:
     def _damaged(self, cause: str) -> InputError:
         return InputError(f"{self.folder} is damaged: {cause}. {self._remedy}")
 
-    def _arrays(self, part: Part) -> tuple[ArrayFile, ArrayFile]:
+    def _arrays(self, part: PartRecord) -> tuple[ArrayFile, ArrayFile]:
         stem = f"{self.folder}/{PARTS_FOLDER}/{part.name}"
         tokens = ArrayFile(f"{stem}.tokens", np.dtype(self.manifest.token_type), part.tokens)
         index = ArrayFile(f"{stem}.index", INDEX_ROW, part.documents)
@@ -175,7 +175,7 @@ class Store:
                     return f"{self._name(file)} is missing or has the wrong size"
         return None
 
-    def _check(self, parts: list[Part]) -> None:
+    def _check(self, parts: list[PartRecord]) -> None:
         """Read these parts whole, and hold them to the manifest."""
         for part in parts:
             tokens, index = self._arrays(part)
@@ -183,10 +183,9 @@ class Store:
             if joined_checksum((len(each), checksum(each)) for each in blocks) != part.checksum:
                 raise self._damaged(f"{self._name(tokens)} does not have its checksum")
             rows = np.sort(index.read(0, part.documents), order="start")
-            edges = np.r_[np.uint64(0), rows["start"] + rows["length"]]
-            if not np.array_equal(edges, np.r_[rows["start"], np.uint64(part.tokens)]) or (
-                0 in rows["length"]
-            ):
+            ends = np.r_[np.uint64(0), rows["start"] + rows["length"]]
+            next_starts = np.r_[rows["start"], np.uint64(part.tokens)]
+            if 0 in rows["length"] or not np.array_equal(ends, next_starts):
                 raise self._damaged(f"{self._name(index)} does not cover its tokens")
 
 
@@ -195,7 +194,7 @@ class PartWriter(contextlib.ExitStack):
 
     def __init__(self, folder: UPath, name: str, tokenizer: Tokenizer) -> None:
         super().__init__()
-        self.part = Part(name)
+        self.part = PartRecord(name)
         self._folder, self._tokenizer = folder / PARTS_FOLDER, tokenizer
         self._starts: list[np.ndarray] = [np.zeros(0, np.int64)]
         self._hashes: list[int] = []
@@ -224,7 +223,7 @@ class PartWriter(contextlib.ExitStack):
         part.tokens += len(tokens)
         part.documents += len(borders)
 
-    def finish(self, *, ends_unit: bool) -> Part:
+    def finish(self, *, ends_unit: bool) -> PartRecord:
         self.close()
         part, starts = self.part, np.concatenate(self._starts)
         index = np.empty(part.documents, INDEX_ROW)

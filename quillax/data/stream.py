@@ -11,13 +11,14 @@ from quillax.data.array_file import ArrayFile
 REQUESTS_AT_ONCE = 32
 
 
-class Stream:
+class TokenStream:
     """The spans `(file number, start, length)`, end to end."""
 
     def __init__(self, files: Sequence[ArrayFile], spans: np.ndarray | None = None) -> None:
         if spans is None:
             spans = np.array([(n, 0, file.length) for n, file in enumerate(files)], np.int64)
-        self.files, self.spans = files, spans.reshape(-1, 3)[spans.reshape(-1, 3)[:, 2] > 0]
+        spans = spans.reshape(-1, 3)
+        self.files, self.spans = files, spans[spans[:, 2] > 0]
         self._ends = np.cumsum(self.spans[:, 2])
         self._is_remote = any(file.is_remote for file in files)
 

@@ -15,7 +15,7 @@ from quillax.data.formats import SourceFile
 from quillax.data.scanning import scanned
 from quillax.data.sources import current_rules
 from quillax.data.store import checksum, token_type
-from quillax.data.stream import Stream
+from quillax.data.stream import TokenStream
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.files import shown
@@ -55,7 +55,7 @@ def open_token_files(
         checksums.append(checksum(sample.astype(np.uint32)))
     if not (files and verify):
         return TokenFiles(files, checksums, {})
-    digests = {"samples": _digest_of_samples(Stream(files))}
+    digests = {"samples": _digest_of_samples(TokenStream(files))}
     files, whole = scanned(files, sources, "Restore it from a copy, and resume.")
     if whole:
         digests["whole"] = whole
@@ -139,7 +139,7 @@ def _sample_starts(file: ArrayFile) -> range:
     return range(0, file.length, max(_SAMPLE_TOKENS, file.length // _SAMPLES))
 
 
-def _digest_of_samples(tokens: Stream) -> str:
+def _digest_of_samples(tokens: TokenStream) -> str:
     count = min(_PROBES, -(-len(tokens) // _PROBE_TOKENS))
     starts = np.arange(count) * (len(tokens) // count)
     return hashlib.sha256(tokens.windows(starts, _PROBE_TOKENS).data).hexdigest()[:16]

@@ -19,7 +19,7 @@ from quillax.data import markers
 from quillax.data.bulk_encoder import BulkEncoder
 from quillax.data.documents import Advance, Piece, read_pieces
 from quillax.data.formats import SourceFile
-from quillax.data.store import PARTS_FOLDER, Part, PartWriter
+from quillax.data.store import PARTS_FOLDER, PartRecord, PartWriter
 from quillax.data.tokenizer import Tokenizer
 from quillax.files import shown
 from quillax.records import read_record
@@ -48,11 +48,12 @@ class Unit:
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[PartRecord]:
         """Those that are written."""
         paths = (self.folder / PARTS_FOLDER / f"{self.name}-{n}.json" for n in itertools.count())
         return [
-            read_record(path, Part) for path in itertools.takewhile(lambda p: p.exists(), paths)
+            read_record(path, PartRecord)
+            for path in itertools.takewhile(lambda p: p.exists(), paths)
         ]
 
     def is_done(self) -> bool:
@@ -86,7 +87,9 @@ class Unit:
 
 
 def _first_after(pieces: Iterator[Piece], documents: int) -> Piece | None:
-    return next(itertools.islice((piece for piece in pieces if piece[1]), documents, None), None)
+    """Skip this many documents, and return the first piece of the next."""
+    firsts = ((text, begins) for text, begins in pieces if begins)
+    return next(itertools.islice(firsts, documents, None), None)
 
 
 def _fill(
@@ -110,13 +113,17 @@ def _fill(
             left_out = piece
             break
         if not text:
-            writer.part.empty_documents += begins
+            if begins:
+                writer.part.empty_documents += 1
             continue
         batch.append(piece)
-        size, documents = size + len(text), documents + begins
+        size += len(text)
+        if begins:
+            documents += 1
         if size - sent >= BATCH_BYTES or len(batch) >= BATCH_PIECES:
             pending.result()  # One batch is encoded while the next is read.
-            pending, batch, sent = background.submit(write, batch), [], size
+            pending = background.submit(write, batch)
+            batch, sent = [], size
     pending.result()
     if batch:
         write(batch)

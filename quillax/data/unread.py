@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quillax.data.position import Reading
-from quillax.data.shuffle import permuted, scramble, unpermuted
+from quillax.data.position import EarlierOrder
+from quillax.data.shuffle import permuted, splitmix64, unpermuted
 
 # The shuffled windows are sorted this many at a time, so the cost does not grow with the corpus.
 BLOCK = 2**18
@@ -17,13 +17,18 @@ BLOCK = 2**18
 
 def epoch_keys(seed: int, fingerprint: str, epochs: np.ndarray) -> np.ndarray:
     """A source keeps its order wherever it stands in a mixture."""
-    key = scramble(scramble(np.array([seed])) + np.uint64(int(fingerprint, 16)))
-    return scramble(key + epochs.astype(np.uint64))
+    key = splitmix64(splitmix64(np.array([seed])) + np.uint64(int(fingerprint, 16)))
+    return splitmix64(key + epochs.astype(np.uint64))
 
 
 class FirstEpoch:
     def __init__(
-        self, fingerprint: str, tokens: int, row_length: int, seed: int, earlier: Sequence[Reading]
+        self,
+        fingerprint: str,
+        tokens: int,
+        row_length: int,
+        seed: int,
+        earlier: Sequence[EarlierOrder],
     ) -> None:
         self.tokens, self.row_length = tokens, row_length
         self.size = -(-tokens // row_length)

@@ -10,7 +10,7 @@ import numpy as np
 
 from quillax.batch import UNSCORED, Batch, Tokens
 from quillax.data.packing import PackedRows
-from quillax.data.stream import Stream
+from quillax.data.stream import TokenStream
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.evaluate.perplexity import Score, totalled
@@ -24,7 +24,7 @@ def carried(
     model: Transformer,
     tokenizer: Tokenizer,
     params: Params,
-    tokens: Stream | PackedRows,
+    tokens: TokenStream | PackedRows,
     context: int,
     report: Callable[[int], None],
 ) -> Score:
@@ -59,7 +59,7 @@ def _jitted(model: Transformer) -> Any:
     return model.kernels.jit(step, donate_argnums=1)
 
 
-def _segments(tokens: Stream, end_of_text: int) -> Iterator[Batch]:
+def _segments(tokens: TokenStream, end_of_text: int) -> Iterator[Batch]:
     """Positions run on across documents, whose numbers keep them apart."""
     held, position, document = np.array([end_of_text], np.int32), 0, 0
     last = np.full(SEGMENT - 1, end_of_text)  # Fills the last segment, and is never scored.

@@ -16,7 +16,7 @@ from quillax.config import ModelConfig
 from quillax.data.masking import masked
 from quillax.data.packing import PackedRows
 from quillax.data.scoring import scoring_batches
-from quillax.data.stream import Stream
+from quillax.data.stream import TokenStream
 from quillax.data.token_files import check_ids
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
@@ -115,7 +115,7 @@ class Scorer:
     def score(
         self,
         params: Params,
-        source: Stream | PackedRows | Iterable[np.ndarray],
+        source: TokenStream | PackedRows | Iterable[np.ndarray],
         stride: int | None = None,
         report: Callable[[int], None] = lambda _: None,
         most_batches: int | None = None,
@@ -132,7 +132,7 @@ class Scorer:
     def _batches(self, source: Any, stride: int) -> Iterable[Batch]:
         if isinstance(source, PackedRows):
             return source.batches(self.rows)
-        blocks = source.blocks() if isinstance(source, Stream) else source
+        blocks = source.blocks() if isinstance(source, TokenStream) else source
         end_of_text = self.tokenizer.end_of_text
         batches = scoring_batches(blocks, end_of_text, self.rows, self.context, stride)
         return itertools.starmap(self._masked, enumerate(batches)) if self._masks else batches

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from quillax.console import log
 from quillax.data.corpus import Corpus
-from quillax.data.stream import Stream
+from quillax.data.stream import TokenStream
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError, is_out_of_memory
 from quillax.evaluate.perplexity import Score, Scorer, window_sizes
@@ -73,7 +73,7 @@ class Validator:
     def check_readable(self) -> None:
         """Read the held-out text through, without the devices."""
         for source in self.held_out:
-            for _ in source.tokens.blocks() if isinstance(source.tokens, Stream) else ():
+            for _ in source.tokens.blocks() if isinstance(source.tokens, TokenStream) else ():
                 pass
 
     def _scores(

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import quillax
 from quillax.cli import main
 from quillax.data.batches import Batches
-from quillax.data.corpus import Corpus, Source
-from quillax.data.shuffle import dealt, permuted
-from quillax.data.stream import ArrayFile, Stream
+from quillax.data.corpus import Corpus, CorpusSource
+from quillax.data.shuffle import interleaved, permuted
+from quillax.data.stream import ArrayFile, TokenStream
 from tests.data.helpers import corpus, write_jsonl
 from tests.helpers import losses, metrics, prose, toy_config
 from tests.numpy_model import token_losses
@@ -24,7 +24,7 @@ def numbered(folder, sizes, rows=None, **sections):
     for first, size in zip(edges, sizes, strict=False):
         np.arange(first, first + size, dtype="<u2").tofile(folder / f"{first}.bin")
         files.append(ArrayFile(str(folder / f"{first}.bin"), np.dtype("<u2"), size))
-    source = Source("numbers", 1.0, Stream(files))
+    source = CorpusSource("numbers", 1.0, TokenStream(files))
     return Batches(Corpus(WIDE, [source], [], "", ["0"]), toy_config(**sections), rows=rows)
 
 
@@ -45,9 +45,9 @@ def test_the_shuffle_is_global_and_even():
 
 @given(st.lists(st.floats(0.001, 1), min_size=1, max_size=6), st.sampled_from([0, 10**12]))
 def test_mixing_keeps_its_proportions_and_skips_nothing(weights, first):
-    hands = list(dealt(first + np.arange(500), weights))
-    assert sorted(np.concatenate([rows for rows, _ in hands])) == list(range(500))
-    for weight, (rows, numbers) in zip(weights, hands, strict=True):
+    by_source = list(interleaved(first + np.arange(500), weights))
+    assert sorted(np.concatenate([rows for rows, _ in by_source])) == list(range(500))
+    for weight, (rows, numbers) in zip(weights, by_source, strict=True):
         assert abs(len(rows) - 500 * weight / sum(weights)) <= len(weights)
         assert (np.diff(numbers) == 1).all()
 

@@ -54,7 +54,7 @@ def test_unread_data_comes_first(tmp_path, counting, change):
 @pytest.mark.parametrize("block", [16, 2**18])
 def test_a_first_epoch_reads_each_window_once_and_the_least_read_first(block):
     from quillax.data import unread
-    from quillax.data.position import Reading
+    from quillax.data.position import EarlierOrder
 
     tokens, readings = 5003, []
     times_read = np.zeros(tokens, int)
@@ -69,7 +69,7 @@ def test_a_first_epoch_reads_each_window_once_and_the_least_read_first(block):
                 (np.diff(seen[n : n + block]) >= 0).all() for n in range(0, len(seen), block)
             )
             times_read += np.isin(np.arange(tokens) // length, order[:count])
-            readings.append(Reading(count, length, seed))
+            readings.append(EarlierOrder(count, length, seed))
 
 
 @pytest.fixture(scope="module")
