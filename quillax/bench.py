@@ -25,6 +25,7 @@ from quillax.model import Kernels, Params, Transformer, flops_per_token, paramet
 from quillax.model.inference import for_inference, inference_kernels
 from quillax.model.kernels.hardware import Device
 from quillax.model.kernels.runtime import enable_compile_cache, refuse_idle_gpu, release_free_memory
+from quillax.model.stacked import rows_of_layer
 from quillax.model.weights import Weight, map_weights
 from quillax.train.loop import step_program
 from quillax.train.plan import Plan
@@ -104,9 +105,14 @@ def decoding(
         raise InputError("Decoding needs a context of 4 or more, and from 1 to 4,096 sequences.")
     model = Transformer.sized(config.model, vocabulary_size(config.data), Kernels())
     model = model.clone(kernels=inference_kernels(model, precision, None))
-    # The blocks are equal, but each is converted to a copy of its own.
-    pieces = _random_weights(model)
-    params = for_inference(model, iter([pieces, *[pieces.pop("blocks")] * config.model.layers]))
+    # The layers' weights are equal, but each is converted to a copy of its own.
+    outer, specs = _random_weights(model), config.model.layer_specs
+    blocks = outer.pop("blocks")
+    layers = [
+        {entry: blocks[entry] for entry in rows_of_layer(blocks, specs, layer)}
+        for layer in range(len(specs))
+    ]
+    params = for_inference(model, iter([outer, *layers]))
     engine = Engine(Programs(model, tokenizer := load_tokenizer("bytes"), params))
     length, rng = min(PROMPT, context // 4), np.random.default_rng(0)
     count = min(NEW_TOKENS, context - length - 1)
@@ -132,7 +138,7 @@ def _random_weights(model: Transformer) -> Params:
     assert mesh is not None
 
     def drawn(weight: Weight) -> Any:
-        first = int(weight.name.startswith("blocks."))
+        first = 1 if weight.name.startswith("blocks.") else 0  # Without the axis of layers.
         shape, placed = weight.shape[first:], sharding.named(mesh, *weight.axes[first:])
         noise = jax.random.normal(jax.random.key(0), shape) * shape[-1] ** -0.5
         return jax.lax.with_sharding_constraint(noise, placed)

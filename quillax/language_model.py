@@ -159,15 +159,33 @@ class LanguageModel:
         )
         return self.complete(list(requests) if isinstance(prompts, Sequence) else requests)
 
-    def chat(self, messages: Sequence[Message], **options: Any) -> list[Completion]:
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[Completion]:
         """The assistant's `n` replies to messages in OpenAI's layout."""
-        return self.generate([self.chat_ids(messages)], **options)
+        ids = self.chat_ids(messages, chat_template_kwargs=chat_template_kwargs)
+        return self.generate([ids], **options)
 
-    def stream(self, prompt: str | Sequence[Message], **options: Any) -> Iterator[str]:
+    def stream(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Iterator[str]:
         """The text that follows a prompt or a conversation, in pieces of whole characters."""
         if (sampling := self.sampling(options)).n > 1 or sampling.beams:
             raise InputError("stream samples one completion. For n or beams, use generate.")
-        ids = self.prompt_ids(prompt) if isinstance(prompt, str) else self.chat_ids(prompt)
+        if not isinstance(prompt, str):
+            ids = self.chat_ids(prompt, chat_template_kwargs=chat_template_kwargs)
+        elif chat_template_kwargs:
+            raise InputError("chat_template_kwargs is for a conversation, and this prompt is text.")
+        else:
+            ids = self.prompt_ids(prompt)
         return self._streamed(ids, sampling)
 
     def complete(self, requests: Iterable[tuple[list[int], Sampling]]) -> Iterator[Completion]:
@@ -206,10 +224,18 @@ class LanguageModel:
             check_prompt(ids, self._shape, name)
         return ids
 
-    def chat_ids(self, messages: Sequence[Message], *, limited: bool = True) -> list[int]:
-        """The prompt for the assistant's next turn."""
+    def chat_ids(
+        self,
+        messages: Sequence[Message],
+        *,
+        limited: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The prompt for the assistant's next turn. The template gets `chat_template_kwargs`."""
         self._shape.require("A chat", "decoder")
-        ids = chat_template.chat_ids(self.tokenizer, chat_template.checked(messages))
+        ids = chat_template.chat_ids(
+            self.tokenizer, chat_template.checked(messages), variables=chat_template_kwargs
+        )
         if limited:
             check_prompt(ids, self._shape, "The conversation")
         return ChatPrompt(ids)

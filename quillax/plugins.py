@@ -1,4 +1,4 @@
-"""Blocks and optimizers from other packages, named as `my_package:name`."""
+"""Parts of a model and optimizers from other packages, named as `my_package:name`."""
 
 import pkgutil
 import re
@@ -22,6 +22,13 @@ def imported(path: str) -> Any:
             f"Cannot import the plug-in {path}: {error}. Install its package, or add its folder to "
             "PYTHONPATH."
         ) from None
+
+
+def imported_class[Base](path: str, base: type[Base]) -> type[Base]:
+    found = imported(path)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"The plug-in {path} must be a subclass of {base.__name__}.")
+    return found
 
 
 def check_allowed(name: str | None, allowed: Allowed, run: object) -> None:

@@ -1,5 +1,7 @@
 """The model again, in float64 NumPy, one head and one position at a time."""
 
+from operator import itemgetter
+
 import jax
 import numpy as np
 
@@ -80,6 +82,13 @@ def numpy_hidden(model, params, ids, source=None, seen=None):
         gate = linear(x, weights, "gate")
         return linear(up * gate / (1 + np.exp(-gate)), weights, "down")
 
+    def convolution(x, weights):
+        gated = linear(x, weights, "input") * linear(x, weights, "input_gate")
+        channels = zip(gated.T, weights["filter"], strict=True)
+        mixed = np.stack([np.convolve(u, taps[::-1])[: len(x)] for u, taps in channels], axis=1)
+        mixed = mixed + weights.get("filter_bias", 0)
+        return linear(mixed * linear(x, weights, "output_gate"), weights, "projection")
+
     def residual(x, block, name, branch, *more):
         if config.norm_place == "post":
             return norm(x + branch(x, block[name], *more), block, name + "_norm")
@@ -102,13 +111,22 @@ def numpy_hidden(model, params, ids, source=None, seen=None):
             x = x + weights["positions"]["embedding"][: len(ids)]
         if config.positions == "sinusoidal":
             x = x * (1 if is_unit else np.sqrt(config.width)) + sinusoids(len(ids), config.width)
+        stacks = {
+            name: iter([jax.tree.map(itemgetter(n), tree) for n in range(depth(tree))])
+            for name, tree in weights["blocks"].items()
+        }
         for layer in range(config.layers):
-            block = jax.tree.map(lambda stack, layer=layer: stack[layer], weights["blocks"])
-            is_global = (
+            kind = config.pattern[layer % len(config.pattern)] if config.pattern else None
+            absent = "attention" if kind == "convolution" else "convolution"
+            block = {name: next(stacks[name]) for name in stacks if not name.startswith(absent)}
+            is_global = kind == "attention" or (
                 config.global_every and layer % config.global_every == config.global_every - 1
             )
             window = None if is_global else config.window
-            x = residual(x, block, "attention", attention, None, causal, window, ids)
+            if kind == "convolution":
+                x = residual(x, block, "convolution", convolution)
+            else:
+                x = residual(x, block, "attention", attention, None, causal, window, ids)
             if memory is not None:
                 x = residual(x, block, "cross", attention, memory)
             x = residual(x, block, "mlp", mlp)
@@ -116,6 +134,10 @@ def numpy_hidden(model, params, ids, source=None, seen=None):
 
     memory = None if source is None else stack(source, params["encoder"], False)
     return stack(ids, params, config.architecture != "encoder", memory)
+
+
+def depth(tree):
+    return len(jax.tree.leaves(tree)[0])
 
 
 def longest_match(ids, reach):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import quillax
-from tests.helpers import saved_state, toy_config
+from tests.helpers import chat, random_run, saved_state, toy_config
 from tests.numpy_model import numpy_logits
 
 POEM = "春眠不觉晓🙂处处闻啼鸟🐦"
@@ -77,3 +77,16 @@ def test_a_stream_never_splits_a_character(tmp_path, merged):
         assert "".join(pieces) == model.generate("春眠", temperature=0, max_tokens=limit)[0].text
         assert POEM[2:].startswith("".join(pieces).removesuffix("\ufffd"))
     assert len(pieces) > 3
+
+
+def test_a_chat_passes_its_variables_to_the_template(tmp_path):
+    template = "{{ tone }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    random_run(
+        tmp_path, quillax.load_tokenizer("bytes").used_with(chat_template=template), layers=1
+    )
+    lm, given = quillax.load(tmp_path, "float32"), {"chat_template_kwargs": {"tone": "dry "}}
+    options = {"temperature": 0, "max_tokens": 8}
+    assert lm.chat_ids(chat("q"), **given) == list(b"dry q")
+    (expected,) = lm.generate("dry q", **options)
+    assert lm.chat(chat("q"), **given, **options)[0].token_ids == expected.token_ids
+    assert "".join(lm.stream(chat("q"), **given, **options)) == expected.text

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import quillax
 from quillax.cli.flags import (
@@ -60,7 +61,7 @@ def _chat(flags: Flags) -> None:
 def _reply(
     model: "quillax.LanguageModel",
     messages: list[dict[str, str]],
-    options: dict[str, object],
+    options: dict[str, Any],
     flags: Flags,
 ) -> str:
     if flags.json:

@@ -1,9 +1,11 @@
 """The settings of a model."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from quillax.errors import InputError
+from quillax.config.layers import MIXERS, MLP, LayerSpec
+from quillax.errors import InputError, suggest
 from quillax.plugins import is_import_path
 from quillax.settings import (
     Natural,
@@ -64,7 +66,7 @@ class ModelConfig(Settings):
     bias: Literal["none", "qkv", "attention", "all"] = setting(
         "none", "Which of the blocks' linear layers have a bias."
     )
-    positions: PositionScheme = setting("rope", "How order is told.")
+    positions: PositionScheme = setting("rope", "The positional encoding.")
     relative_distance: Size = setting(16, "Relative positions tell distances apart up to this.")
     rope_base: Positive = setting(10_000.0, "Base of RoPE's wavelengths.")
     rope_factor: Positive = setting(1.0, "Stretches RoPE's wavelengths, to extend a context.")
@@ -79,6 +81,13 @@ class ModelConfig(Settings):
     block: str | None = setting(None, "A block of your own, as my_package:Block.")
     lora_rank: Natural = setting(0, "Train only adapters of this rank on the blocks' matrices.")
     lora_alpha: Positive = setting(32.0, "An adapter's output is scaled by this over its rank.")
+    pattern: tuple[str, ...] = setting(
+        (),
+        f"Token mixers, repeated through the layers: {', '.join(MIXERS)}, or one of your own as "
+        "my_package:Mixer. By default all are attention.",
+    )
+    convolution_size: Size = setting(3, "Tokens that a convolution reads, the latest included.")
+    feed_forward: str | None = setting(None, "Your own part for the MLP, as my_package:Experts.")
 
     @property
     def head_size(self) -> int:
@@ -103,26 +112,65 @@ class ModelConfig(Settings):
     @property
     def rolls(self) -> bool:
         """Whether it can generate without limit, since no layer needs more than recent tokens."""
-        is_windowed = all(self.window_of(layer) for layer in range(self.layers))
+        is_windowed = all(spec.window for spec in self.layer_specs)
         is_unbounded = self.architecture == "decoder" and not self.has_absolute_positions
         return is_windowed and is_unbounded and (self.window or 0) <= self.context
 
-    def window_of(self, layer: int) -> int | None:
-        return None if self.global_every and (layer + 1) % self.global_every == 0 else self.window
+    @property
+    def layer_specs(self) -> tuple[LayerSpec, ...]:
+        """The parts of each layer, from the first to the last."""
+        kinds = self.pattern or ["window" if self.window else "attention"]
+        if self.global_every:
+            kinds = ["window"] * (self.global_every - 1) + ["attention"]
+        specs = [
+            LayerSpec(kind, self.window if kind == "window" else None, self.feed_forward or MLP)
+            for kind in kinds[: self.layers]
+        ]
+        return tuple(itertools.islice(itertools.cycle(specs), self.layers))
+
+    @property
+    def period(self) -> int:
+        """After how many layers their specs repeat."""
+        return min(self.layers, len(self.pattern) or self.global_every or 1)
+
+    @property
+    def plugins(self) -> tuple[str, ...]:
+        """The import paths of the parts that come from other packages."""
+        named = self.block, *self.pattern, self.feed_forward
+        return tuple(dict.fromkeys(name for name in named if name and is_import_path(name)))
+
+    @property
+    def has_stock_layers(self) -> bool:
+        """Whether every layer is attention and the MLP."""
+        return not self.plugins and all(spec.is_attention for spec in self.layer_specs)
+
+    @property
+    def encoder(self) -> "ModelConfig":
+        """The settings of an encoder-decoder's encoder."""
+        return replace(self, architecture="encoder")
 
     def attention_flops(self, length: int) -> int:
-        """For each token in rows of this length, forward and backward. Masked keys do not count."""
-        reaches = (min(length, self.window_of(layer) or length) for layer in range(self.layers))
+        """For each token in rows of this length, forward and backward, in all attention layers."""
+        stacks = [self, self.encoder] if self.has_source else [self]
+        windows = [spec.window for spec in self.layer_specs if spec.is_attention]
+        own = sum(each.self_attention_flops(length, w) for each in stacks for w in windows)
+        return round(own + self.cross_attention_flops(length))
+
+    def self_attention_flops(self, length: int, window: int | None) -> float:
+        """For each token in one layer. Masked keys do not count."""
+        reach = min(length, window or length)
         # The keys on one side of a query, on average: half the row, if there is no window.
-        one_side = sum(reach * (1 - reach / (2 * length)) for reach in reaches)
-        keys = {
-            "decoder": one_side,
-            "encoder": 2 * one_side,
-            # An encoder, a decoder, and cross-attention over the whole source.
-            "encoder-decoder": 3 * one_side + self.layers * length,
-        }[self.architecture]
-        # Two matmuls, for the scores and the values, at 6 FLOPs a channel each.
-        return round(12 * keys * self.heads * self.head_size)
+        one_side = reach * (1 - reach / (2 * length))
+        return self._flops_per_key * (one_side if self.is_causal else 2 * one_side)
+
+    def cross_attention_flops(self, length: int) -> int:
+        """For each token in all layers, with a source of this length."""
+        return self._flops_per_key * length * self.layers if self.has_source else 0
+
+    @property
+    def _flops_per_key(self) -> int:
+        """Two matmuls, for the scores and the values, at 6 FLOPs a channel each."""
+        return 12 * self.heads * self.head_size
 
     def require(self, what: str, *architectures: Architecture) -> None:
         if self.architecture not in architectures:
@@ -170,13 +218,42 @@ class ModelConfig(Settings):
             raise InputError("model.global-every mixes layers with a window. Give model.window.")
         if (bands := self.rope_bands) and (len(bands) != 2 or bands[0] >= bands[1]):
             raise InputError("model.rope-bands takes two wavelengths, the shorter one first.")
-        if self.block is not None and not is_import_path(self.block):
-            raise InputError(f"model.block cannot be {self.block!r:.80}. Write my_package:Block.")
+        self._validate_parts()
         if self.reads_earlier_ids:
             self.require("model.bigrams" if self.bigrams else "model.matches", "decoder")
-        if self.block and self.value_embeddings:
-            raise InputError("model.value-embeddings is for the stock block, not for model.block.")
         if self.lora_rank > self.width:
             raise InputError(
                 f"model.lora-rank ({self.lora_rank:,}) cannot exceed the width ({self.width:,})."
             )
+
+    def _validate_parts(self) -> None:
+        for key, path in ("block", self.block), ("feed-forward", self.feed_forward):
+            if path is not None and not is_import_path(path):
+                example = "Block" if key == "block" else "Experts"
+                raise InputError(f"model.{key} cannot be {path!r:.80}. Write my_package:{example}.")
+        for kind in self.pattern:
+            if kind not in MIXERS and not is_import_path(kind):
+                raise InputError(
+                    f"model.pattern cannot have {kind!r:.80}. {suggest(kind, MIXERS)} A mixer of "
+                    "your own is my_package:Mixer."
+                )
+        if self.pattern and self.global_every:
+            raise InputError("Give model.pattern or model.global-every, not both.")
+        if "window" in self.pattern and not self.window:
+            raise InputError("model.pattern has window layers. Give their size as model.window.")
+        if self.pattern and self.window and "window" not in self.pattern:
+            raise InputError("model.window is for window layers, and model.pattern has none.")
+        if len(self.pattern) > self.layers:
+            raise InputError(
+                f"model.pattern has {len(self.pattern)} mixers, but model.layers is {self.layers}."
+            )
+        others = [kind for kind in self.pattern if not LayerSpec(kind).is_attention]
+        if others:
+            self.require(f"model.pattern {others[0]}", "decoder")
+        for key, is_set in {
+            "model.value-embeddings": self.value_embeddings,
+            "model.feed-forward": self.feed_forward,
+            "A model.pattern with other mixers than attention": others,
+        }.items():
+            if self.block and is_set:
+                raise InputError(f"{key} is for the stock block, not for model.block.")

@@ -38,7 +38,7 @@ def carried(
         )
     if isinstance(tokens, PackedRows):
         raise InputError("carry is for plain text, not for chats.")
-    reach = max(min(context, config.window_of(n) or context) for n in range(config.layers))
+    reach = max(min(context, spec.window or context) for spec in config.layer_specs)
     cache = Cache.empty(config, 1, reach + SEGMENT, model.kernels.cache_type)
     cache, step = cache._replace(segments=cache.positions * 0), _jitted(model.clone(config=config))
 

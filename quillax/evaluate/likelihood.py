@@ -13,6 +13,7 @@ from jaxtyping import Array
 from quillax.batch import Tokens
 from quillax.data.packing import tightly_packed
 from quillax.model import Params, Transformer
+from quillax.model.cache import has_fixed_state
 
 SHORTEST_ROW, TOKENS_AT_ONCE, TARGETS_AT_ONCE = 384, 1152, 64
 
@@ -41,6 +42,8 @@ class Likelihoods:
 
     def __init__(self, model: Transformer) -> None:
         self.context = model.config.context
+        # A state of fixed size can be continued by only one ending.
+        self._largest_shared_tree = 0 if has_fixed_state(model.config) else 2 * self.context
         self._hidden = model.kernels.jit(functools.partial(_hidden, model))
         self._judged = model.kernels.jit(functools.partial(_judged, model))
 
@@ -83,7 +86,7 @@ class Likelihoods:
         tree = None
         for number, beginning, ending in self._fitting(pairs):
             trunk = list(beginning[len(ending) - 1 - self.context :])
-            if tree and (tree.trunk != trunk or tree.size > 2 * self.context):
+            if tree and (tree.trunk != trunk or tree.size > self._largest_shared_tree):
                 yield tree
                 tree = None
             tree = tree or _Tree(trunk, [])

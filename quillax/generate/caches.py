@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from quillax import sharding
 from quillax.model import Cache, Transformer
+from quillax.model.cache import has_fixed_state
 from quillax.model.kernels.hardware import Device
 
 BLOCK = 128
@@ -34,9 +35,20 @@ class Caches:
         heads: Any = sharding.named(mesh, None, "heads") if self.is_split else whole
         one = jax.eval_shape(lambda: Cache.empty(config, 1, 1, self._dtype))
         self.whole = whole
-        self.placement = jax.tree.map(lambda x: heads if x.ndim == 4 else whole, one)
 
-        token_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one))
+        def placed(slot_axis: int | None, x: Array) -> Any:
+            has_heads = slot_axis == 2 and x.shape[1] % pieces == 0
+            return heads if has_heads else whole
+
+        self.placement = one.map(placed)
+        self.can_rewind = not has_fixed_state(config)
+        """Whether a row can go back to an earlier token, as prefix reuse and speculation need."""
+
+        def bytes_per_token(slot_axis: int | None, x: Array) -> float:
+            # A row has at least one block of slots, over which its fixed-size state is spread.
+            return x.size * x.dtype.itemsize / (self._block if slot_axis is None else 1)
+
+        token_bytes = sum(jax.tree.leaves(one.map(bytes_per_token)))
         device = Device.at_hand()
         memory, self.most_rows = device.memory * (pieces if self.is_split else 1), device.most_rows
         self.most_tokens = int(SHARE_OF_MEMORY * memory / token_bytes)
@@ -63,7 +75,10 @@ class Caches:
         return cache
 
     def copied(self, source: Cache, row: int, tokens: int, target: Cache, to_row: int) -> Cache:
-        """`target`, which is used up, with the first `tokens` of a row of `source`."""
+        """`target`, which is donated, with the first `tokens` of a row of `source`.
+
+        Fixed-size state is copied whole, so it must be that after exactly those tokens.
+        """
         for start in range(0, min(tokens, self.longest), self._block):
             start = min(start, self.longest - self._block)
             target = self._put(target, self._take(source, row, start), to_row, start)
@@ -71,16 +86,16 @@ class Caches:
 
 
 def _block_of(size: int, cache: Cache, row: Array, start: Array) -> Cache:
-    def block(x: Array, axis: int) -> Array:
+    def block(axis: int | None, x: Array) -> Array:
         own = jax.lax.dynamic_index_in_dim(x, row)
-        return jax.lax.dynamic_slice_in_dim(own, start, size, axis)
+        return own if axis is None else jax.lax.dynamic_slice_in_dim(own, start, size, axis)
 
-    return jax.tree.map(block, cache, cache.slot_axes)
+    return cache.map(block)
 
 
 def _with_block(cache: Cache, block: Cache, row: Array, start: Array) -> Cache:
-    def placed(x: Array, new: Array, axis: int) -> Array:
+    def placed(axis: int | None, x: Array, new: Array) -> Array:
         corner = [row, *(start if each == axis else 0 for each in range(1, x.ndim))]
         return jax.lax.dynamic_update_slice(x, new, corner)
 
-    return jax.tree.map(placed, cache, block, cache.slot_axes)
+    return cache.map(placed, block)

@@ -89,7 +89,7 @@ class Engine:
             self.waiting.popleft()
         if not self._prefill and self.waiting and self._fit([*self.running, self.waiting[0]]):
             job, caches = self.waiting[0], self.programs.caches
-            is_read_whole = job.prompt_logprobs == [] or job.source_length
+            is_read_whole = job.prompt_logprobs == [] or job.source_length or not caches.can_rewind
             row, known = (0, 0) if is_read_whole else self._slots.longest_match(job.ids[:-1])
             cache, self._spare = self._spare, None
             if not cache or cache.positions.shape[1] != caches.length_for(len(job.ids)):
@@ -126,7 +126,8 @@ class Engine:
         room = slots.length + 1 - max(len(job.ids) for job in running)
         room = MAX_BURST if slots.caches.is_rolling(slots.length) else room
 
-        drafter = running[0].drafter if len(jobs) == 1 and room > GUESSES else None
+        may_speculate = len(jobs) == 1 and room > GUESSES and slots.caches.can_rewind
+        drafter = running[0].drafter if may_speculate else None
         length = len(running[0].ids) - running[0].first_in_sight
         guesses = drafter and drafter.guesses(np.asarray(rows.history[0, :length]))
         if guesses is not None:

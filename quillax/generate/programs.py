@@ -15,6 +15,7 @@ from quillax.generate.caches import Caches
 from quillax.generate.options import MAX_ALTERNATIVES
 from quillax.generate.sampling import Logits, Penalties, Rule, penalised, sample
 from quillax.model import Cache, Params, Transformer
+from quillax.model.checks import check_decoding
 from quillax.model.kernels import PROGRAMS_KEPT
 
 MAX_BURST = 64
@@ -57,6 +58,7 @@ class Programs:
     """The functions below, compiled on first use for each shape, and bound to a model."""
 
     def __init__(self, model: Transformer, tokenizer: Tokenizer, params: Params) -> None:
+        check_decoding(model.config)
         self.tokenizer, self.model = tokenizer, model.config
         self.caches, *jitted = _jitted(model)
         self.prefill, self.decode, self.beam_step = (functools.partial(f, params) for f in jitted)

@@ -11,7 +11,7 @@ from quillax.files import PathLike, as_path, is_local, reading, writing
 from quillax.interop import to_gguf, to_hugging_face
 from quillax.interop.families import family_of
 from quillax.interop.options import ExportOptions
-from quillax.interop.stored import open_model
+from quillax.interop.stored import open_unchecked
 from quillax.model.kernels.runtime import enable_compile_cache
 
 
@@ -50,7 +50,7 @@ def export(
         if target.exists() and (not target.is_dir() or format == "gguf" or any(target.iterdir())):
             raise InputError(f"{target} already exists. Delete it, or name another place.")
     enable_compile_cache()
-    stored = open_model(model)
+    stored = open_unchecked(model)  # No family has a plug-in, so `architecture` refuses those.
     result = Exported(
         str(target), format, architecture(format, stored.config.model, stored.tokenizer)
     )

@@ -6,6 +6,7 @@ from typing import Any
 from quillax.config import ModelConfig
 from quillax.errors import InputError
 from quillax.interop import names
+from quillax.settings import settings_of
 
 Json = dict[str, Any]
 
@@ -30,17 +31,21 @@ _GPT2_KEYS = {
     "vocab_size": "vocab_size",
 }
 _LLAMA: Json = {"mlp": ["swiglu"], "norm": ["rms"], "positions": ["rope"], "qk_norm": [False]}
-_STOCK = (
-    "architecture",
-    "block",
-    "global_every",
-    "norm_place",
-    "key_shift",
-    "value_embeddings",
-    "bigrams",
-    "matches",
-    "attention_gate",
-)
+# Settings that every family can have at any value. No other may leave its default, unless the
+# family claims it: so a new setting is refused until someone writes its export.
+_IN_EVERY_FAMILY = {
+    "mlp_ratio",
+    "embedding_norm",  # Folded into the table.
+    "dropout",  # Only for training.
+    "lora_rank",  # Merged into the matrices.
+    "lora_alpha",
+    # These act only through `positions` or `pattern`, which are checked.
+    "rope_base",
+    "rope_factor",
+    "rope_bands",
+    "relative_distance",
+    "convolution_size",
+}
 _ALWAYS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _QWEN = _ALWAYS | {"num_key_value_heads": 32, "max_position_embeddings": 32_768}
 
@@ -59,16 +64,29 @@ class Family:
     has_window: bool = False
 
     def misfits(self, config: ModelConfig) -> list[str]:
-        """The settings that this family cannot express."""
-        wrong = [key for key, values in self.settings.items() if getattr(config, key) not in values]
-        wrong += [key for key in _STOCK if getattr(config, key) != getattr(ModelConfig, key)]
-        wrong += ["window"] * bool(config.window and not self.has_window)
-        if "kv_heads" not in self.keys:
-            wrong += ["kv_heads"] * (config.key_heads != config.heads)
-            wrong += ["head_dim"] * (config.heads * config.head_size != config.width)
-        elif self.model_type == "llama" and config.width % config.heads:
-            wrong += ["heads"]
-        return [f"model.{key.replace('_', '-')} {getattr(config, key)}" for key in wrong]
+        """The settings that this family cannot express, as they are typed."""
+        claimed = {*_IN_EVERY_FAMILY, *self.keys, *self._implied_by(config)}
+        unclaimed = [each for each in settings_of(ModelConfig) if each.name not in claimed]
+        allowed = {each.name: [each.default] for each in unclaimed} | self.settings
+        wrong = [key for key, values in allowed.items() if getattr(config, key) not in values]
+        if self.model_type == "llama" and config.width % config.heads:
+            wrong.append("heads")
+        return [_as_typed(key, getattr(config, key)) for key in wrong]
+
+    def _implied_by(self, config: ModelConfig) -> list[str]:
+        """Settings that have no key of their own, but whose values here the family can have."""
+        fits = {
+            "window": self.has_window,
+            "pattern": set(config.pattern) in ({"attention"}, {"window"}),
+            "kv_heads": config.key_heads == config.heads,
+            "head_dim": config.heads * config.head_size == config.width,
+        }
+        return [key for key, does_fit in fits.items() if does_fit]
+
+
+def _as_typed(key: str, value: Any) -> str:
+    text = " ".join(map(str, value)) if isinstance(value, tuple) else value
+    return f"model.{key.replace('_', '-')} {text}"
 
 
 FAMILIES = {

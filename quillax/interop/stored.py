@@ -4,6 +4,7 @@ import abc
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from quillax.interop.config_json import imported_config
 from quillax.interop.generation_config import imported_generation
 from quillax.interop.tensors import Tensors, WeightFiles
 from quillax.model import Kernels, Params, Transformer
+from quillax.model.stacked import rows_of_layer
 from quillax.model.weights import abstract_params, map_weights, merged
 from quillax.plugins import Allowed, check_allowed
 from quillax.saved.checkpoints import Checkpoints
@@ -29,11 +31,15 @@ def open_model(
     location: PathLike, step: int | None = None, allow_plugin: Allowed = ()
 ) -> "StoredModel":
     """Reads the settings and the tokenizer. The weights wait until they are asked for."""
-    if hub.is_foreign(location):
-        return ImportedModel(location)
-    stored = TrainedModel(location, step)
-    check_allowed(stored.config.model.block, allow_plugin, stored.location)
+    stored = open_unchecked(location, step)
+    for plugin in stored.config.model.plugins:
+        check_allowed(plugin, allow_plugin, stored.location)
     return stored
+
+
+def open_unchecked(location: PathLike, step: int | None = None) -> "StoredModel":
+    """The caller must refuse any plug-in before it asks for the weights, which would import it."""
+    return ImportedModel(location) if hub.is_foreign(location) else TrainedModel(location, step)
 
 
 class StoredModel(abc.ABC):
@@ -92,12 +98,14 @@ class TrainedModel(StoredModel):
         outer = self.params(mesh)
         blocks = outer.pop("blocks")
         yield outer
-        yield from (_layer(blocks, index) for index in range(self.config.model.layers))
+        specs = self.config.model.layer_specs
+        for layer in range(len(specs)):
+            yield _rows(blocks, rows_of_layer(blocks, specs, layer))
 
 
 @jax.jit
-def _layer(blocks: Params, index: int) -> Params:
-    return jax.tree.map(lambda stack: stack[index], blocks)
+def _rows(blocks: Params, rows: dict[str, int]) -> Params:
+    return {entry: jax.tree.map(itemgetter(row), blocks[entry]) for entry, row in rows.items()}
 
 
 class ImportedModel(StoredModel):

@@ -1,7 +1,7 @@
-"""Auxiliary losses and statistics: what parts report beside their output."""
+"""Auxiliary losses and statistics: what parts report beside their output, with Flax's `sow`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,33 +9,48 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float
 
-COLLECTIONS = ("losses", "statistics")
-"""The Flax collections that a part may sow into."""
+from quillax.errors import InputError
 
 Sown = Mapping[str, Any]
 """What Flax collected from one layer: {collection: {part: ... {name: (value, ...)}}}."""
 
 
 class Aux(NamedTuple):
-    """Each value is a mean over the batch's tokens."""
+    """Each value is a mean over tokens: one for each row, or a scalar if a part sowed that."""
 
-    losses: dict[str, Float[Array, ""]]
+    losses: dict[str, Float[Array, " *batch"]]
     """Already weighted, and summed over the layers."""
-    statistics: dict[str, Float[Array, ""]]
+    statistics: dict[str, Float[Array, " *batch"]]
     """Averaged over the layers that report them. They have no gradient."""
 
     @classmethod
-    def of(cls, layers: Iterable[Sown]) -> "Aux":
-        """From `layer_means`, where a scan's values have an axis for its layers."""
-        found: dict[str, dict[str, list[Array]]] = {name: defaultdict(list) for name in COLLECTIONS}
+    def of(cls, layers: Sequence[Sown]) -> "Aux":
+        """From each layer's `row_means`."""
+        found: dict[str, dict[str, list[Array]]] = {name: defaultdict(list) for name in cls._fields}
         for sown in layers:
             for (collection, *_, name), values in flatten_dict(sown).items():
-                found[collection][name] += [value.ravel() for value in jax.tree.leaves(values)]
-        losses = {name: jnp.concatenate(each).sum() for name, each in found["losses"].items()}
-        means = {name: jnp.concatenate(each).mean() for name, each in found["statistics"].items()}
+                if collection not in found:
+                    raise InputError(
+                        f"A part puts {name!r} in the Flax collection {collection!r}, which "
+                        'training would drop. Only "losses" and "statistics" are read.'
+                    )
+                found[collection][name] += jax.tree.leaves(values)
+        losses = {name: _total(each) for name, each in found["losses"].items()}
+        means = {name: _total(each) / len(each) for name, each in found["statistics"].items()}
         return cls(losses, jax.lax.stop_gradient(means))
 
 
-def layer_means(sown: Sown) -> Sown:
-    """A part may sow a value for each token, or their mean."""
-    return jax.tree.map(lambda value: jnp.mean(value, dtype=jnp.float32), sown)
+def row_means(sown: Sown, batch: int) -> Sown:
+    """A value whose first axis is the batch gives a mean for each row, and any other one mean."""
+
+    def mean(value: Array) -> Array:
+        value = jnp.asarray(value, jnp.float32)
+        return (
+            value.reshape(batch, -1).mean(axis=1) if value.shape[:1] == (batch,) else value.mean()
+        )
+
+    return jax.tree.map(mean, sown)
+
+
+def _total(values: Sequence[Array]) -> Array:
+    return sum(values, jnp.zeros(()))

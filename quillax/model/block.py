@@ -1,56 +1,87 @@
 """One Transformer block. Every branch ends in a zero matrix, so a new block adds nothing."""
 
+from typing import Any
+
 import flax.linen as nn
-import jax
 from jaxtyping import Array
 
-from quillax.model.attention import Attention, CrossAttention
-from quillax.model.cache import LayerCache
+from quillax import plugins
+from quillax.config import ModelConfig
+from quillax.config.layers import LayerSpec
+from quillax.model import speedrun
 from quillax.model.kernels import Mask
-from quillax.model.layers import Part, Stream
+from quillax.model.layers import HiddenStates, Part
+from quillax.model.mixers import Context, Mixer, State
+from quillax.model.mlp import MLP
 from quillax.model.positions import Rotate
-from quillax.model.source import Source
 
-ACTIVATIONS = {"gelu": jax.nn.gelu, "relu": jax.nn.relu, "relu2": lambda x: jax.nn.relu(x) ** 2}
-
-
-class MLP(Part):
-    @nn.compact
-    def __call__(self, x: Stream) -> Stream:
-        width, hidden = self.config.width, self.config.hidden_width
-        y = self.linear("up", x, {"hidden": hidden, "width": width})
-        if self.config.mlp == "swiglu":
-            gate = self.linear("gate", x, {"hidden": hidden, "width": width})
-            y = self.kernels.elementwise(lambda y, gate: y * jax.nn.silu(gate), y, gate)
-        else:
-            y = self.kernels.elementwise(ACTIVATIONS[self.config.mlp], y)
-        return self.linear("down", y, {"width": width, "hidden": hidden}, gain=0)
+__all__ = ["MLP", "Block", "initial_state", "mixer_class", "mixer_flops"]
 
 
 class Block(Part):
+    """x += mixer(norm(x)), then x += mlp(norm(x)). Post-norm moves each norm after its sum."""
+
+    spec: LayerSpec = LayerSpec()
+
     @nn.compact
     def __call__(
         self,
-        x: Stream,
+        x: HiddenStates,
         mask: Mask,
         rotate: Rotate,
-        cache: LayerCache | None = None,
+        cache: State | None = None,
         dropout_keys: Array | None = None,
-        source: Source | None = None,
-        values: Stream | None = None,
-    ) -> tuple[Stream, LayerCache | None]:
-        parts = self.config, self.kernels
+        **inputs: Any,
+    ) -> tuple[HiddenStates, State | None]:
+        context = Context(mask, rotate, is_cached=cache is not None, **inputs)
+        x, cache = self.mix(x, context, cache, dropout_keys)
+        return self.feed_forward(x, context, dropout_keys), cache
 
-        def norm(place: str, branch: str, x: Stream) -> Stream:
-            return self.norm(f"{branch}_norm", x) if self.config.norm_place == place else x
+    @nn.nowrap
+    def mix(
+        self, x: HiddenStates, context: Context, state: State | None, dropout_keys: Array | None
+    ) -> tuple[HiddenStates, State | None]:
+        name = self.spec.mixer_name
+        mixer = mixer_class(self.config, self.spec)(self.config, self.kernels, name=name)
+        y, state = mixer(self.pre_norm(name, x), context, state)
+        return self.post_norm(name, x + self.dropout(y, dropout_keys, site=0)), state
 
-        attention = Attention(*parts, name="attention")
-        y, cache = attention(norm("pre", "attention", x), mask, rotate, cache, values)
-        x = norm("post", "attention", x + self.dropout(y, dropout_keys, site=0))
+    @nn.nowrap
+    def feed_forward(
+        self, x: HiddenStates, context: Context, dropout_keys: Array | None
+    ) -> HiddenStates:
+        kind = plugins.imported_class(self.spec.feed_forward, Part)
+        mlp = kind(self.config, self.kernels, name="mlp")
+        y = mlp(self.pre_norm("mlp", x), context)
+        return self.post_norm("mlp", x + self.dropout(y, dropout_keys, site=1))
 
-        if source is not None:
-            y, cache = CrossAttention(*parts, name="cross")(norm("pre", "cross", x), source, cache)
-            x = norm("post", "cross", x + self.dropout(y, dropout_keys, site=2))
+    @nn.nowrap
+    def pre_norm(self, branch: str, x: HiddenStates) -> HiddenStates:
+        return self.norm(f"{branch}_norm", x) if self.config.norm_place == "pre" else x
 
-        y = MLP(*parts, name="mlp")(norm("pre", "mlp", x))
-        return norm("post", "mlp", x + self.dropout(y, dropout_keys, site=1)), cache
+    @nn.nowrap
+    def post_norm(self, branch: str, x: HiddenStates) -> HiddenStates:
+        return self.norm(f"{branch}_norm", x) if self.config.norm_place == "post" else x
+
+
+def mixer_class(config: ModelConfig, spec: LayerSpec) -> type[Mixer]:
+    if spec.is_attention and speedrun.changes_attention(config):
+        return speedrun.SpeedrunAttention
+    return plugins.imported_class(spec.mixer, Mixer)
+
+
+def initial_state(
+    config: ModelConfig, spec: LayerSpec, batch: int, slots: int, dtype: str
+) -> State | None:
+    return _declarer("init_state", config, spec).init_state(batch, slots, dtype)
+
+
+def mixer_flops(config: ModelConfig, spec: LayerSpec, length: int) -> float:
+    return _declarer("flops_per_token", config, spec).flops_per_token(length, spec.window)
+
+
+def _declarer(method: str, config: ModelConfig, spec: LayerSpec) -> Any:
+    """A plug-in block may have a mixer's methods. Where it does not, it is taken for attention."""
+    if config.block and hasattr(block := plugins.imported(config.block), method):
+        return block(config, parent=None)
+    return mixer_class(config, spec)(config, parent=None)

@@ -1,74 +1,69 @@
-"""The KV cache: a value that goes into the model and comes out again."""
+"""Every layer's state, as a value that goes into the model and comes out again."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from quillax.batch import PADDING
 from quillax.config import ModelConfig
+from quillax.model.block import initial_state
 from quillax.model.kernels import Places
-
-
-class LayerCache(NamedTuple):
-    keys: Float[Array, "batch kv_heads slots size"]
-    values: Float[Array, "batch kv_heads slots size"]
-
-    def written(self, keys: Array, values: Array, positions: Array) -> "LayerCache":
-        return LayerCache(
-            _write(self.keys, keys, positions), _write(self.values, values, positions)
-        )
+from quillax.model.kv_cache import KVCache
+from quillax.model.mixers import State
 
 
 class Cache(NamedTuple):
-    """Keys and values of earlier tokens, each in the slot that its position numbers.
+    """The layers' states, and which token is in each slot of their KV caches."""
 
-    A row can start a new sequence at any time: what is left of the old one lies in the new one's
-    future, so it is masked until it is overwritten. Positions past the last slot wrap around,
-    which loses nothing while the slots hold a window and the tokens that are being written.
-    """
-
-    layers: tuple[LayerCache, ...]
+    layers: tuple[State, ...]
     positions: Int[Array, "batch slots"]
     segments: Int[Array, "batch slots"] | None = None
     ids: Int[Array, "batch slots"] | None = None
 
     @classmethod
     def empty(cls, config: ModelConfig, batch: int, slots: int, dtype: str = "float32") -> "Cache":
-        shape = (batch, config.key_heads, slots, config.head_size)
-        layers = tuple(
-            LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
-            for _ in range(config.layers)
+        layers = [initial_state(config, spec, batch, slots, dtype) for spec in config.layer_specs]
+        return cls(
+            tuple(layers),
+            positions=jnp.full((batch, slots), PADDING, jnp.int32),
+            segments=jnp.zeros((batch, slots), jnp.int32) if config.has_source else None,
+            ids=jnp.zeros((batch, slots), jnp.int32) if config.reads_earlier_ids else None,
         )
-        segments, ids = (
-            jnp.zeros((batch, slots), jnp.int32) if is_needed else None
-            for is_needed in (config.has_source, config.reads_earlier_ids)
-        )
-        return cls(layers, jnp.full((batch, slots), PADDING, jnp.int32), segments, ids)
-
-    @property
-    def slot_axes(self) -> Any:
-        """A tree like this one, of the axis on which each array has its slots."""
-        return jax.tree.map(lambda x: min(2, x.ndim - 1), self)
 
     @property
     def places(self) -> Places:
         return Places(self.positions, self.segments)
 
+    def map(self, function: Callable[..., Any], *others: "Cache") -> "Cache":
+        """`function(slot_axis, *arrays)` for each array. Fixed-size state has None for its axis."""
 
-def with_places(slots: Places, new: Places) -> Places:
-    """What each slot holds once the `new` tokens are written."""
-    return jax.tree.map(lambda old, values: with_values(old, values, new.positions), slots, new)
+        def over(axis: int | None, *trees: Any) -> Any:
+            return jax.tree.map(functools.partial(function, axis), *trees)
+
+        def over_state(*nodes: Any) -> Any:
+            return over(2 if _grows(nodes[0]) else None, *nodes)
+
+        caches = self, *others
+        layers = jax.tree.map(over_state, *(cache.layers for cache in caches), is_leaf=_grows)
+        return Cache(layers, *over(1, *(cache[1:] for cache in caches)))
 
 
-def with_values(slots: Array, values: Array, positions: Array) -> Int[Array, "batch slots"]:
-    return _write(slots[:, None], values[:, None], positions)[:, 0]
+@functools.cache
+def has_fixed_state(config: ModelConfig) -> bool:
+    """Whether any layer sums up the past in a state of fixed size.
+
+    A KV cache can go back to any earlier token, or be read by several continuations. Such a state
+    holds for its latest token alone.
+    """
+    states = jax.eval_shape(
+        lambda: [initial_state(config, spec, 1, 1, "float32") for spec in set(config.layer_specs)]
+    )
+    return not all(map(_grows, jax.tree.leaves(states, is_leaf=_grows)))
 
 
-def _write(slots: Array, new: Array, positions: Array) -> Array:
-    # Unless every leading axis is indexed, the compiler transposes the whole cache and back.
-    rows, heads = jnp.ogrid[: slots.shape[0], : slots.shape[1]]
-    own = jax.lax.rem(positions, slots.shape[2])  # Padding stays negative, and is dropped.
-    places = slots.at[rows[..., None], heads[..., None], own[:, None]]
-    return places.set(new.astype(slots.dtype), mode="drop", wrap_negative_indices=False)
+def _grows(state: State) -> bool:
+    return isinstance(state, KVCache)

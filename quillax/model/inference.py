@@ -9,7 +9,8 @@ from quillax import sharding
 from quillax.config import Config, InferencePrecision, MeshConfig
 from quillax.model.kernels import Kernels
 from quillax.model.kernels.hardware import Device
-from quillax.model.transformer import Params, Transformer
+from quillax.model.stacked import Params
+from quillax.model.transformer import Transformer
 from quillax.model.weights import Weight, map_weights, parameter_count
 from quillax.settings import Setting
 

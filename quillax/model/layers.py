@@ -1,4 +1,4 @@
-"""The small parts: linear layers, norms and dropout."""
+"""`Part`, the base class that gives every module its weights, linear layers, norms and dropout."""
 
 import functools
 import math
@@ -15,13 +15,13 @@ from quillax.config import ModelConfig
 from quillax.model.kernels import Kernels
 from quillax.model.roles import Role, with_role
 
-Stream = Float[Array, "batch sequence width"]
+HiddenStates = Float[Array, "batch sequence width"]
 
 # At width 768 this is GPT-2's standard deviation of 0.02.
 INIT_GAIN = 0.55
 
-PRODUCT = "product"
-"""Names the values that rematerialisation may keep."""
+MATMUL = "matmul"
+"""Tags the results that activation checkpointing may keep."""
 
 
 class Part(nn.Module):
@@ -56,16 +56,16 @@ class Part(nn.Module):
 
         role = role or ("hidden" if len(shape) > 1 and "channels" not in shape else "vector")
         initializer = with_role(initial, role, tuple(shape), inputs_first=False, **traits)
-        return self.stored(name, initializer)
+        return self.parameter(name, initializer)
 
-    def stored(self, name: str, initial: Callable[[Array], Any]) -> Array:
-        # `self.param` would trace the initialiser again on every call, only to check a shape.
+    def parameter(self, name: str, initial: Callable[[Array], Any]) -> Array:
+        """As Flax's `param`, which traces the initializer on every call only to check a shape."""
         if self.has_variable("params", name):
             return nn.unbox(self.get_variable("params", name))
         return self.param(name, initial)
 
     def linear(self, name: str, x: Array, shape: dict[str, int], gain: float = INIT_GAIN) -> Array:
-        """x W^T + b, where `shape` is W's: outputs, then inputs."""
+        """x W^T + b. `shape` is W's: outputs, then inputs. W starts at `gain` / sqrt(inputs)."""
         config, (outputs, inputs) = self.config, shape.items()
         std = inputs[1] ** -0.5
         weight = self.weight(name, shape, std=gain * std, role="hidden", is_linear=True)
@@ -78,7 +78,7 @@ class Part(nn.Module):
             low_rank = self.kernels.linear(x, a) * config.lora_alpha / config.lora_rank
             y += self.kernels.linear(low_rank, b)
         kept = y.astype(jnp.bfloat16) if self.kernels.precision == "bfloat16" else y
-        y = checkpoint_name(kept, PRODUCT).astype(y.dtype)
+        y = checkpoint_name(kept, MATMUL).astype(y.dtype)
         if not config.has_bias(name):
             return y
         return self.kernels.add_bias(y, self.weight(f"{name}_bias", dict([outputs])))
@@ -90,8 +90,11 @@ class Part(nn.Module):
         bias = self.weight(f"{name}_bias", shape) if self.config.norm == "layer" else None
         return self.kernels.norm(x, gain, bias, self.config.norm_epsilon)
 
-    def dropout(self, x: Stream, keys: Array | None, site: Array | int) -> Stream:
-        """Each row has its own key, so its mask is the same however the batch is split."""
+    def dropout(self, x: HiddenStates, keys: Array | None, site: Array | int) -> HiddenStates:
+        """Each row has its own key, so its mask is the same however the batch is split.
+
+        Each use of dropout in a block needs a `site` number of its own.
+        """
         if keys is None or not self.config.dropout:
             return x
         noise = jax.vmap(lambda key: _noise(jax.random.fold_in(key, site), x.shape[1:]))(keys)
@@ -100,9 +103,9 @@ class Part(nn.Module):
 
 
 def _noise(key: Array, shape: tuple[int, ...]) -> Array:
-    """32 random bits at each place. JAX's generator is slower to compile and to run."""
-    seeds, places = jax.random.key_data(key), jnp.arange(math.prod(shape), dtype=jnp.uint32)
-    return hashed(hashed(places.reshape(shape) + seeds[0]) ^ seeds[1])
+    """32 random bits for each element. JAX's generator is slower to compile and to run."""
+    seeds, indices = jax.random.key_data(key), jnp.arange(math.prod(shape), dtype=jnp.uint32)
+    return hashed(hashed(indices.reshape(shape) + seeds[0]) ^ seeds[1])
 
 
 def hashed(x: Array) -> Array:

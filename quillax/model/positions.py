@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from quillax.config import ModelConfig
 from quillax.model.kernels.attention import Bias
-from quillax.model.layers import INIT_GAIN, Part, Stream
+from quillax.model.layers import INIT_GAIN, HiddenStates, Part
 
 Heads = Float[Array, "batch heads sequence size"]
 Rotate = Callable[[Heads], Heads]
@@ -20,7 +20,7 @@ Rotate = Callable[[Heads], Heads]
 class Positions(Part):
     """No positions. A scheme overrides any of these methods."""
 
-    def add(self, x: Stream, positions: Int[Array, "#batch sequence"]) -> Stream:
+    def add(self, x: HiddenStates, positions: Int[Array, "#batch sequence"]) -> HiddenStates:
         """Mark the embeddings."""
         return x
 
@@ -36,7 +36,7 @@ class Positions(Part):
 class Sinusoidal(Positions):
     """Channels 2i and 2i + 1 get the sine and cosine of position / 10,000^(2i / width)."""
 
-    def add(self, x: Stream, positions: Int[Array, "#batch sequence"]) -> Stream:
+    def add(self, x: HiddenStates, positions: Int[Array, "#batch sequence"]) -> HiddenStates:
         width, channels = self.config.width, np.arange(self.config.width)
         angles = _angles(positions, 10_000.0 ** -(channels // 2 * 2 / width))
         waves = jnp.where(channels % 2, jnp.cos(angles), jnp.sin(angles))
@@ -48,7 +48,7 @@ class Learned(Positions):
     """A trained vector for each position, as in GPT-2."""
 
     @nn.compact
-    def add(self, x: Stream, positions: Int[Array, "#batch sequence"]) -> Stream:
+    def add(self, x: HiddenStates, positions: Int[Array, "#batch sequence"]) -> HiddenStates:
         shape = {"positions": self.config.context, "width": self.config.width}
         return x + self.weight("embedding", shape, std=0.02, role="embedding")[positions]
 

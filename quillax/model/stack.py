@@ -1,122 +1,213 @@
 """From embeddings to hidden states: positions, the blocks, and a last norm."""
 
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.traverse_util import flatten_dict, unflatten_dict
+import numpy as np
+from flax.traverse_util import path_aware_map
 from jaxtyping import Array, Int
 
 from quillax import plugins, sharding
 from quillax.config import ModelConfig, Remat
-from quillax.model.auxiliary import COLLECTIONS, Sown, layer_means
+from quillax.config.layers import LayerSpec
+from quillax.errors import InputError
+from quillax.model.auxiliary import Sown, row_means
 from quillax.model.block import Block
 from quillax.model.cache import Cache
+from quillax.model.encoder_decoder import DecoderBlock
 from quillax.model.kernels import Kernels, Mask
-from quillax.model.layers import PRODUCT, Part, Stream
+from quillax.model.layers import MATMUL, HiddenStates, Part
+from quillax.model.mixers import State
 from quillax.model.positions import SCHEMES, Rotate
 from quillax.model.roles import declared
+from quillax.model.stacked import Params, layers_with, split_into_periods, unstacked
+
+RunLayer = Callable[..., tuple[HiddenStates, State | None, Sown]]
+
+
+class StackOutput(NamedTuple):
+    hidden: HiddenStates
+    cache: Cache | None
+    sown: list[Sown]
 
 
 def is_scanned(config: ModelConfig, kernels: Kernels) -> bool:
-    """Unrolled layers run faster. Scanned ones compile as fast at any depth, but must be alike."""
-    return config.layers > kernels.most_unrolled_layers and not config.global_every
+    """Unrolled layers run faster. A scan over the pattern compiles as fast at any depth."""
+    return config.layers > kernels.most_unrolled_layers and config.layers >= 2 * config.period
 
 
 class Stack(Part):
     remat: Remat = "none"
+    """Activation checkpointing: what a layer recomputes in the backward pass."""
 
     @nn.compact
     def __call__(
         self,
-        x: Stream,
+        x: HiddenStates,
         positions: Int[Array, "#batch sequence"],
         mask: Mask,
         cache: Cache | None = None,
         dropout_keys: Array | None = None,
         **inputs: Any,
-    ) -> tuple[Stream, Cache | None, list[Sown]]:
+    ) -> StackOutput:
         """Every block also gets those of `inputs` that are not None."""
-        extra = {name: value for name, value in inputs.items() if value is not None}
-        scheme = SCHEMES[self.config.positions](self.config, name="positions")
-        x = self.dropout(scheme.add(x, positions), dropout_keys, site=self.config.layers)
+        config = self.config
+        inputs = {name: value for name, value in inputs.items() if value is not None}
+        scheme = SCHEMES[config.positions](config, name="positions")
+        x = self.dropout(scheme.add(x, positions), dropout_keys, site=config.layers)
         x = x.astype(self.kernels.activations)
-        x, layers, sown = self._blocks(
-            x, mask, scheme.rotation(positions), cache, dropout_keys, extra
-        )
-        return self.norm("final_norm", x), cache and Cache(layers, *mask.keys[:2], cache.ids), sown
+        rotate = scheme.rotation(positions)
 
-    def _blocks(
-        self,
-        x: Stream,
-        mask: Mask,
-        rotate: Rotate,
-        cache: Cache | None,
-        dropout_keys: Array | None,
-        extra: dict[str, Any],
-    ) -> tuple[Stream, Any, list[Sown]]:
-        config, depth = self.config, self.config.layers
-        kind = plugins.imported(config.block) if config.block else Block
-        block = kind(config, self.kernels, parent=None)
+        def initial(key: Array) -> Params:
+            return self._initial_weights(key, lambda b, key: b.init(key, x, mask, rotate, **inputs))
 
-        def initial(key: Array) -> Any:
-            def one(key: Array) -> Any:
-                flat = flatten_dict(block.init(key, x, mask, rotate, **extra)["params"])
-                return unflatten_dict({path: declared(path[-1], flat[path]) for path in flat})
-
-            stacked = jax.vmap(one)(jax.random.split(key, depth))
-            return nn.meta.add_axis(stacked, 0, {nn.PARTITION_NAME: "layers"})
-
-        weights: Any = self.stored("blocks", initial)
+        weights: Any = self.parameter("blocks", initial)
         if self.is_initializing():
-            return x, (), []
+            return StackOutput(self.norm("final_norm", x), None, [])
 
-        def layer(x: Stream, mask: Mask, weights: Any, index: Array, past: Any) -> Any:
+        # A loaded model keeps a list of layers, since slicing a stack would copy its weights.
+        is_stacked = not isinstance(weights, list)
+        scans = is_stacked and cache is None and is_scanned(config, self.kernels)
+        run = self._layer_function(rotate, dropout_keys, inputs, scans=scans)
+        if scans:
+            x, sown = _scanned(run, config, x, mask, weights)
+        else:
+            specs = config.layer_specs
+            layers = unstacked(weights, specs) if is_stacked else weights
+            if cache is None:
+                x, _, sown = _unrolled(run, specs, x, mask, layers)
+            else:
+                # A cache can outlast the context, and no layer has learnt to look further.
+                limited = [_within(config.context, spec) for spec in specs]
+                x, states, sown = _unrolled(run, limited, x, mask, layers, cache.layers)
+                cache = Cache(states, mask.keys.positions, mask.keys.segments, cache.ids)
+        return StackOutput(self.norm("final_norm", x), cache, sown)
+
+    @nn.nowrap
+    def _block(self, spec: LayerSpec) -> Part:
+        config = self.config
+        if config.block:
+            return plugins.imported(config.block)(config, self.kernels, parent=None)
+        kind = DecoderBlock if config.has_source else Block
+        return kind(config, self.kernels, spec, parent=None)
+
+    @nn.nowrap
+    def _initial_weights(self, key: Array, init: Callable[[Part, Array], Any]) -> Params:
+        """In the layout of stacked.py. A layer's weights depend on its own key alone."""
+        specs, keys = self.config.layer_specs, jax.random.split(key, self.config.layers)
+
+        def one_layer(spec: LayerSpec, key: Array) -> Any:
+            params = init(self._block(spec), key)["params"]
+            return path_aware_map(lambda path, value: declared(str(path[-1]), value), params)
+
+        blocks = {}
+        for spec in {spec.mixer_name: spec for spec in specs}.values():
+            # As if every layer were of this kind. The compiler drops what is not used.
+            for entry, stack in jax.vmap(functools.partial(one_layer, spec))(keys).items():
+                if len(rows := np.array(layers_with(entry, specs))) < len(specs):
+                    stack = jax.tree.map(lambda x, rows=rows: x[rows], stack)
+                blocks[entry] = stack
+        return nn.meta.add_axis(blocks, 0, {nn.PARTITION_NAME: "layers"})
+
+    @nn.nowrap
+    def _layer_function(
+        self, rotate: Rotate, dropout_keys: Array | None, inputs: dict[str, Any], *, scans: bool
+    ) -> RunLayer:
+        """One layer as a pure function, which is traced once for each distinct spec."""
+
+        def layer(
+            spec: LayerSpec,
+            x: HiddenStates,
+            mask: Mask,
+            weights: Params,
+            index: Array,
+            state: State | None,
+        ) -> tuple[HiddenStates, State | None, Sown]:
             x = sharding.constrain(x, self.kernels.mesh, "batch", "sequence", "features")
-            keys = folded(dropout_keys, index)
-            (y, past), sown = block.apply(
-                {"params": weights}, x, mask, rotate, past, keys, **extra, mutable=COLLECTIONS
+            mask, keys = replace(mask, window=spec.window), fold_keys(dropout_keys, index)
+            outputs: Any = self._block(spec).apply(
+                {"params": weights}, x, mask, rotate, state, keys, **inputs, mutable=_ALL_BUT_PARAMS
             )
-            return y.astype(x.dtype), (past, layer_means(sown))
+            (y, new_state), sown = outputs
+            if state is not None:
+                state = _like(state, new_state)
+            return y.astype(x.dtype), state, row_means(sown, len(x))
 
-        def mask_of(index: int) -> Mask:
-            # A cache can outlast the context, and no layer has learnt to look further.
-            limit = None if cache is None else config.context
-            reaches = filter(None, (config.window_of(index), limit))
-            return replace(mask, window=min(reaches, default=None))
-
-        scanned = is_scanned(config, self.kernels) and not isinstance(weights, list)
-        run: Any = layer
+        run: RunLayer = layer
         if self.remat != "none":
-            kept = [PRODUCT] if self.remat == "products" else []
+            kept = [MATMUL] if self.remat == "products" else []
             policy = jax.checkpoint_policies.save_only_these_names(*kept)
-            run = jax.checkpoint(layer, policy=policy, prevent_cse=not scanned)
-        if scanned:
-            pasts = cache and jax.tree.map(lambda *layers: jnp.stack(layers), *cache.layers)
-            x, (pasts, sown) = jax.lax.scan(
-                lambda x, each: run(x, mask_of(0), *each), x, (weights, jnp.arange(depth), pasts)
-            )
-            return x, tuple(unstacked(pasts)), [sown]
-        run, caches, reports = jax.jit(run), [], []  # Traced once for each kind of layer.
-        for index, each in enumerate(unstacked(weights)):
-            x, (written, sown) = run(x, mask_of(index), each, index, cache and cache.layers[index])
-            caches.append(written)
-            reports.append(sown)
-        return x, tuple(caches), reports
+            # Outside a scan, the compiler would merge the recomputation with the forward pass.
+            in_scan = scans and self.config.layers % self.config.period == 0
+            run = jax.checkpoint(layer, policy=policy, prevent_cse=not in_scan, static_argnums=0)
+        return jax.jit(run, static_argnums=0)
 
 
-def folded(keys: Array | None, number: Array | int) -> Array | None:
-    """Each row's key for one part of the model."""
+_ALL_BUT_PARAMS = nn.DenyList("params")
+
+
+def _like(old: State, new: State) -> State:
+    """A decoding loop needs the state to keep its shapes and types."""
+    before, after = (jax.tree.map(jnp.shape, state) for state in (old, new))
+    if before != after:
+        raise InputError(
+            "A part must return its state in the shapes that it was given: "
+            f"{before}, and not {after}."
+        )
+    return jax.tree.map(lambda array, was: array.astype(was.dtype), new, old)
+
+
+def _within(context: int, spec: LayerSpec) -> LayerSpec:
+    return replace(spec, window=min(spec.window or context, context))
+
+
+def _unrolled(
+    run: RunLayer,
+    specs: Sequence[LayerSpec],
+    x: HiddenStates,
+    mask: Mask,
+    layers: Sequence[Params],
+    states: Sequence[State] | None = None,
+    first: Array | int = 0,
+) -> tuple[HiddenStates, tuple[State, ...], list[Sown]]:
+    """Run these layers in turn. `first` is the number of the first in the whole stack."""
+    new_states, reports = [], []
+    for number, (spec, weights) in enumerate(zip(specs, layers, strict=True)):
+        state = None if states is None else states[number]
+        x, state, sown = run(spec, x, mask, weights, first + number, state)
+        new_states.append(state)
+        reports.append(sown)
+    return x, tuple(new_states), reports
+
+
+def _scanned(
+    run: RunLayer, config: ModelConfig, x: HiddenStates, mask: Mask, blocks: Params
+) -> tuple[HiddenStates, list[Sown]]:
+    """Scan over the whole periods of the pattern, and unroll any layers that are left."""
+    specs, period = config.layer_specs, config.period
+    end = len(specs) // period * period
+
+    def run_some(
+        some: Sequence[LayerSpec], x: HiddenStates, weights_and_first: tuple[Params, Array | int]
+    ) -> tuple[HiddenStates, list[Sown]]:
+        weights, first = weights_and_first
+        x, _, sown = _unrolled(run, some, x, mask, unstacked(weights, some), first=first)
+        return x, sown
+
+    periods, rest = split_into_periods(blocks, specs, period)
+    firsts = jnp.arange(0, end, period)
+    x, sown = jax.lax.scan(functools.partial(run_some, specs[:period]), x, (periods, firsts))
+    # What the scan stacked becomes one report for each period.
+    sown = [jax.tree.map(lambda x, n=n: x[n], each) for each in sown for n in range(len(firsts))]
+    x, last_sown = run_some(specs[end:], x, (rest, end))
+    return x, sown + last_sown
+
+
+def fold_keys(keys: Array | None, number: Array | int) -> Array | None:
+    """From each row's random key, one for a numbered part of the model."""
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, number)
-
-
-def unstacked(blocks: Any) -> list[Any]:
-    """A stacked tree as a list of layers. Decoding keeps weights so, as slicing copies."""
-    if isinstance(blocks, list):
-        return blocks
-    leaves, tree = jax.tree.flatten(blocks)
-    return [
-        jax.tree.unflatten(tree, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)
-    ]

@@ -1,6 +1,6 @@
 """The model: embed, run the blocks, and score tokens."""
 
-from dataclasses import field, replace
+from dataclasses import field
 from typing import Any
 
 import flax.linen as nn
@@ -12,15 +12,15 @@ from quillax.batch import UNSCORED, Batch, Tokens
 from quillax.config import ModelConfig, Remat
 from quillax.errors import InputError
 from quillax.model.auxiliary import Aux, Sown
-from quillax.model.cache import Cache, with_places, with_values
+from quillax.model.cache import Cache
+from quillax.model.encoder_decoder import decoder_inputs
 from quillax.model.kernels import Kernels, Mask, Places
 from quillax.model.kernels.norm import unit_rms
-from quillax.model.layers import Part, Stream
-from quillax.model.recent import Recent
-from quillax.model.source import paired
-from quillax.model.stack import Stack, folded
-
-Params = dict[str, Any]
+from quillax.model.kv_cache import with_places, with_values
+from quillax.model.layers import HiddenStates, Part
+from quillax.model.speedrun import NgramEmbeddings
+from quillax.model.stack import Stack, StackOutput, fold_keys
+from quillax.model.stacked import Params
 
 
 class Transformer(Part):
@@ -32,7 +32,8 @@ class Transformer(Part):
     @classmethod
     def sized(cls, config: ModelConfig, tokenizer_size: int, kernels: Kernels) -> "Transformer":
         """The model for a tokenizer, unless the settings ask for a larger vocabulary."""
-        needed = tokenizer_size + (not config.is_causal)  # An encoder's mask is one more token.
+        # An encoder's mask token is one more id.
+        needed = tokenizer_size if config.is_causal else tokenizer_size + 1
         if (vocab_size := config.vocab_size or needed) < needed:
             raise InputError(
                 f"model.vocab-size ({vocab_size:,}) is below the tokenizer's {needed:,}."
@@ -55,8 +56,8 @@ class Transformer(Part):
     @nn.compact
     def __call__(
         self, tokens: Tokens, cache: Cache | None = None, dropout_keys: Array | None = None
-    ) -> tuple[Stream, Cache | None, Aux]:
-        """Final hidden states, the cache with these tokens in it, and what the parts reported."""
+    ) -> StackOutput:
+        """Final hidden states, the cache with these tokens in it, and what the parts sowed."""
         config, source, encoder_sown = self.config, None, list[Sown]()
         shape = {"vocabulary": self.padded_vocab_size, "width": config.width}
         std = 1.0 if config.normalises_embeddings else 0.02
@@ -67,40 +68,44 @@ class Transformer(Part):
             self.weight("value_embedding", shape, std=0.5, role="embedding")
 
         if config.has_source:
-            states = None
+            encoded = None
             if tokens.source is not None:
-                states, _, encoder_sown = self._encoded(table, tokens.source, dropout_keys)
-            positions, mask, source = paired(tokens, states, cache)
+                encoded, _, encoder_sown = self._encode(table, tokens.source, dropout_keys)
+            positions, mask, source = decoder_inputs(tokens, encoded, cache)
         else:
             mask = _mask(tokens, cache, config.is_causal)
             positions = mask.queries.positions
 
-        stack = Stack(config, self.kernels, self.remat)
-        nn.share_scope(self, stack)
-        x, values = self._embedded(table, tokens)
+        x, values = self._embed(table, tokens)
         if config.reads_earlier_ids:
             if cache is not None and cache.ids is not None:
                 cache = cache._replace(ids=with_values(cache.ids, tokens.ids, positions))
-            recent = Recent(config, self.kernels)
-            nn.share_scope(self, recent)
-            x += recent(tokens.ids, mask, cache and cache.ids, shape)
-        x, cache, sown = stack(
-            x, positions, mask, cache, dropout_keys, source=source, values=values
-        )
-        return x, cache, Aux.of(encoder_sown + sown)
+            ngrams = NgramEmbeddings(config, self.kernels)
+            nn.share_scope(self, ngrams)
+            x += ngrams(tokens.ids, mask, None if cache is None else cache.ids, shape)
 
-    def _embedded(self, table: Array, tokens: Tokens) -> tuple[Stream, Stream | None]:
+        stack = Stack(config, self.kernels, self.remat)
+        nn.share_scope(self, stack)  # Its weights lie beside the embeddings in a checkpoint.
+        x, cache, sown = stack(
+            x, positions, mask, cache, dropout_keys, source=source, value_embeddings=values
+        )
+        return StackOutput(x, cache, encoder_sown + sown)
+
+    def _embed(self, table: Array, tokens: Tokens) -> tuple[HiddenStates, HiddenStates | None]:
         """The tokens' embeddings, and their value embeddings if there are any."""
         x = self.kernels.lookup(table, tokens.ids).astype(jnp.float32)
-        x = unit_rms(x, self.config.norm_epsilon) if self.config.normalises_embeddings else x
+        if self.config.normalises_embeddings:
+            x = unit_rms(x, self.config.norm_epsilon)
         values = nn.unbox(self.get_variable("params", "value_embedding"))
         return x, None if values is None else self.kernels.lookup(values, tokens.ids)
 
-    def _encoded(self, table: Array, tokens: Tokens, dropout_keys: Array | None) -> Any:
-        config, mask = replace(self.config, architecture="encoder"), _mask(tokens, None, False)
-        (x, values), keys = self._embedded(table, tokens), folded(dropout_keys, config.layers + 1)
+    def _encode(self, table: Array, source: Tokens, dropout_keys: Array | None) -> StackOutput:
+        """Run an encoder-decoder's encoder."""
+        config, mask = self.config.encoder, _mask(source, None, is_causal=False)
+        x, values = self._embed(table, source)
+        keys = fold_keys(dropout_keys, config.layers + 1)
         encoder = Stack(config, self.kernels, self.remat, name="encoder")
-        return encoder(x, mask.queries.positions, mask, None, keys, values=values)
+        return encoder(x, mask.queries.positions, mask, None, keys, value_embeddings=values)
 
     @nn.nowrap
     def logits(self, params: Params, hidden: Array) -> Float[Array, "... vocabulary"]:
@@ -143,7 +148,7 @@ class Transformer(Part):
         tokens: Tokens,
         cache: Cache | None = None,
         dropout_keys: Array | None = None,
-    ) -> tuple[Stream, Any]:
+    ) -> tuple[HiddenStates, Any]:
         """Final hidden states, and the cache with these tokens in it, if one was given."""
         outputs: Any = self.apply({"params": params}, tokens, cache, dropout_keys)
         hidden, cache, _ = outputs
@@ -152,11 +157,11 @@ class Transformer(Part):
     @nn.nowrap
     def forward_with_aux(
         self, params: Params, tokens: Tokens, dropout_keys: Array | None = None
-    ) -> tuple[Stream, Aux]:
+    ) -> tuple[HiddenStates, Aux]:
         """Final hidden states, and the parts' auxiliary losses and statistics."""
         outputs: Any = self.apply({"params": params}, tokens, None, dropout_keys)
-        hidden, _, aux = outputs
-        return hidden, aux
+        hidden, _, sown = outputs
+        return hidden, Aux.of(sown)
 
     @nn.nowrap
     def _head(self, params: Params) -> Array:
@@ -164,9 +169,10 @@ class Transformer(Part):
 
 
 def _mask(tokens: Tokens, cache: Cache | None, is_causal: bool) -> Mask:
-    own = Places.of(tokens)
+    """The keys are the tokens themselves, or else the cache's slots once they are written."""
+    queries = Places.of(tokens)
     if cache is None:
         is_plain = tokens.positions is None and tokens.segments is None
-        return Mask(own, own, is_causal, is_plain=is_plain)
-    own = own._replace(positions=jnp.broadcast_to(own.positions, tokens.ids.shape))
-    return Mask(own, with_places(cache.places, own), is_causal)
+        return Mask(queries, queries, is_causal, is_plain=is_plain)
+    queries = queries._replace(positions=jnp.broadcast_to(queries.positions, tokens.ids.shape))
+    return Mask(queries, with_places(cache.places, queries), is_causal)

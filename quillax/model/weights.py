@@ -11,10 +11,15 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from quillax import sharding
 from quillax.batch import Tokens
+from quillax.errors import InputError
+from quillax.model.block import mixer_flops
 from quillax.model.kernels import Kernels
 from quillax.model.roles import Declared, Role
-from quillax.model.transformer import Params, Transformer
+from quillax.model.stacked import Params
+from quillax.model.transformer import Transformer
 from quillax.sharding import AnyMesh
+
+_ATTENTION_INPUTS = "attention.query", "attention.key", "attention.value"
 
 
 class Weight(NamedTuple):
@@ -106,6 +111,12 @@ def abstract_params(model: Transformer, mesh: AnyMesh) -> Params:
     """The shape, type and sharding of every parameter."""
 
     def abstract(weight: Weight) -> jax.ShapeDtypeStruct:
+        for axis, size in zip(weight.axes, weight.shape, strict=True):
+            if axis and size % (pieces := sharding.shards(mesh, axis)):
+                raise InputError(
+                    f"The {axis} axis of the weight {weight.name} ({size}) must be a multiple of "
+                    f"mesh.{sharding.PLACEMENT[axis]} ({pieces})."
+                )
         placed = sharding.named(mesh, *weight.axes)
         return jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=placed)
 
@@ -130,23 +141,27 @@ def flops_per_token(
     A weight costs 2 FLOPs in the forward pass, 2 for its input's gradient, and 2 for its own unless
     it is frozen. A token of an encoder-decoder is one of the source and one of the target.
     """
-    config = model.config
+    config, length = model.config, length or model.config.context
+    first_layer = config.layer_specs[0]
 
     def in_blocks(weight: Weight) -> int:
-        if not (weight.is_matrix and "layers" in weight.axes):
+        if weight.role != "hidden":
             return 0
-        size = math.prod(weight.shape)
+        size = round(math.prod(weight.shape) * weight.active_share)
         if weight.is_adapter or not config.lora_rank:
             return 6 * size
-        if weight.name.endswith(("attention.query", "attention.key", "attention.value")):
+        reads_embeddings = weight.name.endswith(_ATTENTION_INPUTS) and first_layer.is_attention
+        if reads_embeddings:
             # Nothing before the first layer is trained, so its input needs no gradient.
-            return 4 * size - 2 * size // config.layers
+            return 4 * size - 2 * size // weight.shape[0]
         return 4 * size
 
     is_head_frozen = config.lora_rank or (freeze_embeddings and config.tie_embeddings)
     head = (4 if is_head_frozen else 6) * model.vocab_size * config.width
     blocks = sum(jax.tree.leaves(map_weights(in_blocks, model)))
-    return blocks + head + config.attention_flops(length or config.context)
+    stacks = [config, config.encoder] if config.has_source else [config]
+    mixers = sum(mixer_flops(each, spec, length) for each in stacks for spec in each.layer_specs)
+    return blocks + head + round(mixers + config.cross_attention_flops(length))
 
 
 def merged(model: Transformer, params: Params) -> Params:

@@ -114,7 +114,7 @@ def _costs(run: Summary, tokenizer_size: int) -> tuple[float, float, float]:
     result, model = run.result, run.config.model
     assert result
     attention = model.attention_flops(run.config.row_length)
-    if model.heads * model.head_size != model.width and not model.block:
+    if model.heads * model.head_size != model.width and model.has_stock_layers:
         # Older results counted attention by the width.
         parameters = matmul_parameters(model, tokenizer_size)
         return parameters, result.tokens, result.tokens * (6.0 * parameters + attention)

@@ -35,9 +35,11 @@ class MemoryModel:
         product = 2 if kernels.precision == "bfloat16" and kernels.platform != "cpu" else FLOAT
         width, hidden = shape.width / tensor, shape.hidden_width / tensor
         keys = shape.key_heads * shape.head_size / tensor
-        seen = [_keys_seen(config, shape.window_of(n), context) for n in range(shape.layers)]
+        windows = [spec.window for spec in shape.layer_specs if spec.is_attention]
+        seen = [_keys_seen(config, window, context) for window in windows]
         scores = FLOAT * shape.heads / tensor * sum(seen) / shape.layers
-        scores *= not kernels.uses_flash(shape, config.row_length)
+        if kernels.uses_flash(shape, config.row_length):
+            scores = 0
         dense = 15 * FLOAT * width + 5 * product * hidden
         fused = 1 if is_scanned(shape, kernels) else 0.75
         products = 2 * width + 2 * keys + (2 if shape.mlp == "swiglu" else 1) * hidden
@@ -56,7 +58,7 @@ class MemoryModel:
                 "products": HALF * (width + products),
                 "full": HALF * width,
             }
-        gathered = 4 * FLOAT * shape.width * (tensor > 1)
+        gathered = 4 * FLOAT * shape.width if tensor > 1 else 0
         self.working = dense + 2 * scores + gathered
 
         # Weights that FSDP gathers, with their gradients.

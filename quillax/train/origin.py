@@ -26,7 +26,13 @@ FINETUNING_ROW = 1024
 RATE_TIMES_WIDTH, WIDTH_SCALED_RATE, LORA_RATE = 0.06, 5e-4, 5e-4
 
 _MAY_CHANGE = {"dropout", "lora_rank", "lora_alpha", "context", "window", "global_every"}
-_PLUGIN_SETTINGS = ("model", "block"), ("optimizer", "name"), ("train", "objective")
+_PLUGIN_SETTINGS = (
+    ("model", "block"),
+    ("model", "pattern"),
+    ("model", "feed_forward"),
+    ("optimizer", "name"),
+    ("train", "objective"),
+)
 _ROPE = {"rope_base", "rope_factor", "rope_bands"}
 
 
@@ -39,9 +45,8 @@ def inherited(
         return finetuning(parent, run_dir, *layers)  # It has no recipe to hand down.
     run = earlier or RunFolder(parent).read()
     allowed = _with_those_typed(allow_plugin, layers)
-    recorded = run.config.to_dict()
-    for section, key in _PLUGIN_SETTINGS:
-        check_allowed(recorded[section][key], allowed, run_dir if earlier else parent)
+    for name in _plugin_names(run.config.to_dict()):
+        check_allowed(name, allowed, run_dir if earlier else parent)
     typed = {key.replace("-", "_") for layer in layers for key in layer.get("data", ())}
     if "paths" in typed:
         layers = ({"data": {"weights": (), "targets": ()}}, *layers)
@@ -80,11 +85,19 @@ def finetuning(
     return start.updated({"optimizer": optimizer, "train": {"sequence_length": length}}, *layers)
 
 
+def _plugin_names(settings: Mapping[str, Any]) -> list[Any]:
+    """The values of the settings that can name a plug-in."""
+    names: list[Any] = []
+    for section, key in _PLUGIN_SETTINGS:
+        table = settings.get(section, {})
+        value = table.get(key, table.get(key.replace("_", "-")))
+        names += value if isinstance(value, list | tuple) else [value]
+    return names
+
+
 def _with_those_typed(allowed: Allowed, layers: Sequence[Mapping[str, Any]]) -> list[Any]:
     """A plug-in that the user's own settings name needs no --allow-plugin."""
-    typed = [
-        layer.get(section, {}).get(key) for layer in layers for section, key in _PLUGIN_SETTINGS
-    ]
+    typed = [name for layer in layers for name in _plugin_names(layer)]
     return typed + ([allowed] if isinstance(allowed, str) else list(allowed))
 
 
@@ -95,7 +108,7 @@ class Parent:
 
     @classmethod
     def at(cls, location: PathLike, step: int | None, config: Config) -> "Parent":
-        stored = open_model(location, allow_plugin=[config.model.block])
+        stored = open_model(location, allow_plugin=config.model.plugins)
         if isinstance(stored, TrainedModel):
             kept = stored.folder.require_step(step)
             return cls(stored, Origin(stored.location, kept, step is not None))
@@ -156,7 +169,7 @@ class Parent:
 
 
 def embedding_donor(config: Config) -> StoredModel:
-    donor = open_model(str(config.train.embeddings_from), allow_plugin=[config.model.block])
+    donor = open_model(str(config.train.embeddings_from), allow_plugin=config.model.plugins)
     if (width := donor.config.model.width) != config.model.width:
         raise InputError(
             f"The embeddings of {config.train.embeddings_from} have width {width}, but "

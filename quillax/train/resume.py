@@ -44,7 +44,11 @@ def compared(new: Config, old: Config, fixed: Mapping[str, Collection[str]]) -> 
     asked, saved, changes = new.to_dict(), old.to_dict(), []
     for section, key in sorted((name, key) for name in fixed for key in fixed[name]):
         before, now = saved[section][key], asked[section][key]
-        if now is None and key not in (*BUDGETS, "block") and not _is_path(key, before):
+        if (
+            now is None
+            and key not in (*BUDGETS, "block", "feed_forward")
+            and not _is_path(key, before)
+        ):
             asked[section][key] = before
         elif _comparable(new, key, now) != _comparable(old, key, before):
             changes.append(f"{section}.{key.replace('_', '-')} was {before}, now {now}")

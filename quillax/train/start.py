@@ -33,7 +33,7 @@ def first_state(run: Run, plan: Plan) -> tuple[int, TrainState]:
             parent = Checkpoints(RunFolder(origin.run))
             step, state = parent.restore(plan.state._asdict(), origin.step)
             return step, TrainState(**state)
-        given = open_model(origin.run, origin.step, [config.model.block]).params(mesh)
+        given = open_model(origin.run, origin.step, config.model.plugins).params(mesh)
     elif config.train.embeddings_from:
         given = {"embedding": _donated_table(run, model, mesh)}
     # Only whole weights can lend their memory to the state.

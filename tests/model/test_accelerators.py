@@ -15,7 +15,7 @@ from quillax.generate.slots import rows_for
 from quillax.model import Cache, Kernels, Transformer
 from quillax.model.inference import for_inference
 from quillax.model.kernels import attention, flash, float8, hardware, matmul, runtime
-from quillax.model.stack import unstacked
+from quillax.model.stacked import unstacked
 from quillax.train.plan import Plan
 from quillax.train.step import StepInputs, train_step
 from tests.helpers import assert_trees_close, fit, losses, random_params, toy_config, toy_model
@@ -100,7 +100,9 @@ def test_the_training_step_lowers_with_its_fast_kernels(device, platform, precis
 def test_decoding_lowers_to_one_loop_over_narrow_weights(platform, precision):
     model = toy_model(Kernels(precision, "gpu" if platform == "cuda" else platform))
     outer = random_params(model)
-    params = for_inference(model, iter([outer, *unstacked(outer.pop("blocks"))]))
+    params = for_inference(
+        model, iter([outer, *unstacked(outer.pop("blocks"), model.config.layer_specs)])
+    )
     vocabulary = programs.Vocabulary(*np.ones((2, 259), bool))
     arguments = params, Cache.empty(model.config, 4, 32, "bfloat16"), rows_for([None] * 4, 32)
     traced = jax.jit(functools.partial(programs.decode, model, width=1)).trace(
