@@ -85,29 +85,58 @@ def find(locations: Sequence[str], *, quietly: bool = False, held_out: bool = Fa
     """
     if not locations:
         raise InputError("No data was given. Name some text with --data.")
-    paths, globbed = [], set[str]()
+    found = Found()
+    for paths, is_glob in _groups(locations):
+        if current_rules() > 1 and (folder := _dataset_folder_of(paths)):
+            paths = [folder]
+        entries = list(map(_folder_or_file, paths))
+        files = [entry for entry in entries if isinstance(entry, SourceFile)]
+        unread, validation = _other_splits(files, is_glob, quietly, held_out)
+        found.validation += validation
+        for entry in entries:
+            if not isinstance(entry, SourceFile):
+                with reading(entry):
+                    _add_folder(found, entry, quietly, held_out)
+            elif entry not in unread:
+                found.add(entry)
+    return found
+
+
+def _groups(locations: Sequence[str]) -> Iterator[tuple[list[UPath], bool]]:
+    """What each glob matches, and the named paths that lie together, as a shell's glob leaves them.
+
+    Each group comes with whether it is a glob's.
+    """
+    named: list[UPath] = []
     for location in locations:
         with reading(location):
-            paths += (matches := expand_glob(location))
-        if matches != [as_path(location)]:
-            globbed.update(map(str, matches))
-    if current_rules() > 1 and (folder := _dataset_folder_of(paths)):
-        paths = [folder]
+            paths = expand_glob(location)
+        is_glob = paths != [as_path(location)]
+        if named and (is_glob or _home_of(paths[0]) != _home_of(named[0])):
+            yield named, False
+            named = []
+        if is_glob:
+            yield paths, True
+        else:
+            named += paths
+    if named:
+        yield named, False
 
-    found, loose = Found(), []
-    for path in paths:
-        with reading(path):
-            info = path.fs.info(path.path)
-            if info["type"] == "directory":
-                _add_folder(found, path, quietly, held_out)
-            elif info["type"] == "file":
-                loose.append(file := _named_file(str(path), info))
-                found.add(file)
-            else:
-                raise InputError(f"{shown(path)} is a pipe or a device. Save the text to a file.")
-    if current_rules() > 1 and len(loose) > 1:
-        _separate_splits(found, loose, globbed, quietly, held_out)
-    return found
+
+def _home_of(path: UPath) -> str:
+    """The folder that would hold its other splits. `save_to_disk` gives each split a folder."""
+    folder, name = posixpath.split(shown(path))
+    return posixpath.dirname(folder) if name.startswith("data-") and is_hub_shard(name) else folder
+
+
+def _folder_or_file(path: UPath) -> UPath | SourceFile:
+    with reading(path):
+        info = path.fs.info(path.path)
+        if info["type"] == "directory":
+            return path
+        if info["type"] == "file":
+            return _named_file(str(path), info)
+    raise InputError(f"{shown(path)} is a pipe or a device. Save the text to a file.")
 
 
 def _dataset_folder_of(paths: list[UPath]) -> UPath | None:
@@ -122,33 +151,33 @@ def _dataset_folder_of(paths: list[UPath]) -> UPath | None:
     return folder if names >= visible else None
 
 
-def _separate_splits(
-    found: Found, loose: list[SourceFile], globbed: set[str], quietly: bool, held_out: bool
-) -> None:
-    """Keep a dataset's splits apart among files that did not come from a folder.
+def _other_splits(
+    group: list[SourceFile], is_glob: bool, quietly: bool, held_out: bool
+) -> tuple[set[SourceFile], list[SourceFile]]:
+    """If these files are a dataset's splits, those not to read, and those to validate on.
 
     A glob that the shell expanded looks like named files. Nobody types the names of a dataset's
     shards, so those count as a glob's, and so do token files. Other named files are all read.
     """
-    root = common_folder([shown(file.location) for file in loose])
-    files = {shown(file.location).removeprefix(f"{root}/"): file for file in loose}
+    if current_rules() == 1 or len(group) < 2:
+        return set(), []
+    root = common_folder([shown(file.location) for file in group])
+    files = {shown(file.location).removeprefix(f"{root}/"): file for file in group}
     matched = [
         name
         for name, file in files.items()
-        if file.location in globbed or file.kind == "tokens" or is_hub_shard(name)
+        if is_glob or file.kind == "tokens" or is_hub_shard(name)
     ]
-    if not (splits := splits_of_matches(matched)):
-        if not (quietly or held_out) and (named := splits_of_matches(list(files))) and named.test:
-            log.warning(
-                f"{named.test[0]} is read with the train split, because it is named. To keep the "
-                "splits apart, name their folder or quote the glob."
-            )
-        return
-    chosen, validation = _chosen_files(root, matched, splits, quietly, held_out)
-    unread = {files[name] for name in set(matched) - set(chosen)}
-    found.documents = [file for file in found.documents if file not in unread]
-    found.token_files = [file for file in found.token_files if file not in unread]
-    found.validation += [files[name] for name in validation]
+    if splits := splits_of_matches(matched):
+        chosen, validation = _chosen_files(root, matched, splits, quietly, held_out)
+        unread = {files[name] for name in set(matched) - set(chosen)}
+        return unread, [files[name] for name in validation]
+    if not (quietly or held_out) and (splits := splits_of_matches(list(files))) and splits.test:
+        log.warning(
+            f"{splits.test[0]} is read with the train split, because it is named. To keep the "
+            "splits apart, name their folder or quote the glob."
+        )
+    return set(), []
 
 
 def apart_from(files: list[SourceFile], held_out: list[SourceFile]) -> list[SourceFile]:

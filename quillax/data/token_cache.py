@@ -12,6 +12,7 @@ import math
 import os
 import re
 import shutil
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
@@ -72,7 +73,8 @@ def cached(name: str, sources: Sequence[SourceFile], build: Callable[[Path, bool
                 if not (folder / _COMPLETE).exists():
                     _build(folder, sources, build)
         with contextlib.suppress(OSError):  # It may be another user's, or on a read-only disk.
-            os.utime(folder)
+            now = time.time_ns()  # The file system's own clock ticks too slowly to order uses.
+            os.utime(folder, ns=(now, now))
     return entry
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,6 @@ from quillax.saved import checksums, damage, staging
 from quillax.saved.checkpoint_record import CheckpointRecord, DamageError, read_step
 from quillax.saved.checksums import Tree, array_names
 
-AllReduce = Callable[..., list[int]]
-
 
 def orbax() -> Any:
     """Imported on first use, so that a new run can do it while it compiles."""
@@ -27,14 +24,17 @@ def orbax() -> Any:
 
 
 def is_local_to_host(like: Tree) -> bool:
-    """A model loaded on one host of a job is that host's own affair."""
+    """Whether these arrays lie on this host alone, so that no other host takes part."""
     return jax.tree.leaves(like)[0].sharding.is_fully_addressable
 
 
 def read_verified(checkpoints: UPath, step: int, like: Tree, identity: str | None) -> Tree:
     """Raises `DamageError` only with proof, and then on every host that takes part."""
     alone = is_local_to_host(like)
-    all_reduce_max: AllReduce = (lambda *values: list(values)) if alone else cluster.all_reduce_max
+
+    def on_any_host(is_so: bool) -> bool:
+        return is_so if alone else bool(cluster.all_reduce_max(is_so)[0])
+
     record = tree = failure = None
     try:
         record = read_step(checkpoints, step)
@@ -42,17 +42,19 @@ def read_verified(checkpoints: UPath, step: int, like: Tree, identity: str | Non
         tree = _read(checkpoints / record.folder, like)
     except Exception as error:
         failure = error
-    if not all_reduce_max(failure is not None)[0]:
+    if not on_any_host(failure is not None):
         assert record is not None and tree is not None
         _check_arrays(tree, record)
         return tree
 
     proof = None
     try:
-        proof = _proof_of_damage(checkpoints, record, failure, lists=alone or cluster.is_first())
+        proof = _proof_of_damage(
+            checkpoints, record, failure, compares_files=alone or cluster.is_first()
+        )
     except Exception as error:  # The files cannot even be examined, which Orbax says less clearly.
         failure = error
-    if all_reduce_max(proof is not None)[0]:
+    if on_any_host(proof is not None):
         raise DamageError(proof or "another host found damage in its part")
     if failure and (isinstance(failure, InputError) or is_out_of_memory(failure)):
         raise failure
@@ -108,15 +110,19 @@ def _check_arrays(tree: Tree, record: CheckpointRecord) -> None:
 
 
 def _proof_of_damage(
-    checkpoints: UPath, record: CheckpointRecord | None, failure: Exception | None, *, lists: bool
+    checkpoints: UPath,
+    record: CheckpointRecord | None,
+    failure: Exception | None,
+    *,
+    compares_files: bool,
 ) -> str | None:
-    """Only the host that `lists` compares the files, since another's view of a disk may lag."""
+    """Only one host compares the files, since another's view of a disk may lag."""
     if isinstance(failure, DamageError):
         return str(failure)
     if record is None or isinstance(failure, InputError):
         return None
     folder = checkpoints / record.folder
-    if lists and (difference := damage.altered_file(folder, record)):
+    if compares_files and (difference := damage.altered_file(folder, record)):
         return difference
     if failure and damage.proves_damage(failure, folder, record):
         return damage.cause(failure)

@@ -52,7 +52,7 @@ class Retention:
         # In a bucket, a name of its own cannot mix with another job's try at this step.
         is_free = is_local(self.folder) and str(step) not in names
         suffix = 0 if is_free else 1 + secrets.randbits(30)
-        self._note(CheckpointRecord(folder=folder_name(step, suffix), checksums={}))
+        self._mark_pending(CheckpointRecord(folder=folder_name(step, suffix), checksums={}))
         return suffix
 
     def prune(self, newest: int, keep: int, keep_every: int | None) -> None:
@@ -63,7 +63,7 @@ class Retention:
         self.clear_pending()
 
     def discard(self, step: int) -> None:
-        """End a checkpoint's existence, if it is this run's. `clear_pending` deletes its files."""
+        """Remove a checkpoint's record, if it is this run's. `clear_pending` deletes its files."""
         try:
             record = read_step(self.folder, step)
         except FileNotFoundError, IsADirectoryError:
@@ -75,7 +75,7 @@ class Retention:
         if not record.belongs_to(self.identity):
             return
         if record.checksums or is_orbax(self.folder / record.folder):
-            self._note(record)
+            self._mark_pending(record)
         (self.folder / f"{step}.json").unlink(missing_ok=True)
 
     def clear_pending(self) -> None:
@@ -84,11 +84,11 @@ class Retention:
             if re.fullmatch(r"\.[0-9]+(-[0-9]+)?\.pending", name):
                 # A bucket can list what is gone, and a job that was taken over may prune too.
                 with contextlib.suppress(FileNotFoundError, InputError):
-                    self._settle(self.folder / name)
+                    self._finish_pending(self.folder / name)
             elif not is_shared(self.folder) and _is_temporary(name):
                 self._remove(self.folder / name)
 
-    def _settle(self, note: UPath) -> None:
+    def _finish_pending(self, note: UPath) -> None:
         record = parse(note.read_bytes(), note.name)
         if not record.belongs_to(self.identity):
             return
@@ -103,7 +103,7 @@ class Retention:
         except FileNotFoundError:
             return False
 
-    def _note(self, record: CheckpointRecord) -> None:
+    def _mark_pending(self, record: CheckpointRecord) -> None:
         record.run = self.identity
         write_record(self.folder / f".{record.folder}.pending", record)
 

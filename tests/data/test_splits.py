@@ -144,6 +144,7 @@ def test_a_run_of_the_first_release_keeps_the_files_that_it_read(tmp_path):
         ("hub", "*", True),
         ("save_to_disk", "*", False),
         ("save_to_disk", "*", True),
+        ("save_to_disk", "[tv]*/data-00000-*", True),
         ("text", "*", False),
         ("folders", "**/*.txt", False),
         ("unnamed shards", "*.jsonl", False),
@@ -169,6 +170,13 @@ def test_files_that_are_named_or_of_one_split_are_all_read(tmp_path):
     make(tmp_path, *names, hub("test"), hub("train"))
     assert sides(*(tmp_path / name for name in names), validation=0) == [names]
     assert sides(tmp_path / "data/test-*", validation=0) == [[hub("test")]]
+
+
+def test_a_glob_is_judged_by_its_own_matches_alone(tmp_path):
+    names = ["dev/a.txt", "dev/b.txt", "train/a.txt", hub("test"), hub("train")]
+    make(tmp_path, *names)
+    globs = "dev/*.txt", "train/*.txt", "data/test-*", "data/train-*"
+    assert sides(*(tmp_path / each for each in globs), validation=0) == [names]
 
 
 def test_copies_are_read_once_and_rotated_logs_whole(tmp_path):
