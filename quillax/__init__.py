@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from quillax.scaling.comparison import compare
     from quillax.scaling.fitting import fit
     from quillax.scaling.sweep import Sweep
+    from quillax.train.callbacks import Callback
     from quillax.train.origin import finetuning, inherited
     from quillax.train.trainer import Trainer
 
@@ -49,6 +50,7 @@ _NAMES = {
     "scaling.fitting": "fit",
     "scaling.sweep": "Sweep",
     "saved.run_folder": "TrainResult",
+    "train.callbacks": "Callback",
     "train.origin": "finetuning inherited",
     "train.trainer": "Trainer",
 }

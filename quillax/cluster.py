@@ -115,7 +115,7 @@ def on_first[Value](work: Callable[[], Value]) -> Value | None:
     return together(lambda: work() if is_first() else None)
 
 
-def exit_status(error: Exception) -> int:
+def exit_status(error: BaseException) -> int:
     return error.exit_status if isinstance(error, QuillaxError) else 1
 
 

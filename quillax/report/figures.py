@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from quillax.scaling import isoflop
+from quillax.scaling.custom_metrics import custom_names
 from quillax.scaling.fitting import frontier
 from quillax.scaling.law import Law
 from quillax.scaling.points import Points
@@ -60,16 +61,21 @@ def curves(runs: Sequence[Summary], scores: Scores) -> list[Figure]:
     if len(validation) == 1:
         validation = {scores.bases[0]: Figure("validation", "Validation loss", "tokens", unit)}
 
+    custom: dict[str, Figure] = {}
     for run in runs:
         rows, score = run.folder.metric_rows(), scores.by_run[run.name]
-        tokens = [row.get("tokens") for row in rows]
+        tokens, names = [row.get("tokens") for row in rows], custom_names(rows)
+        for name in names:  # A metric's own name may not suit a file, or may be a CSV column's.
+            custom.setdefault(name, Figure(f"metric-{len(custom) + 1}", name, "tokens", "value"))
         for figure, values in [
             (training, [row.get("loss") for row in rows]),
             (validation[score.basis], [score.loss_in(row) for row in rows]),
             (throughput, [row.get("tokens_per_second") for row in rows]),
+            *((custom[name], [row.get(name) for row in rows]) for name in names),
         ]:
             figure.series.extend(_averaged(run.name, np.array([tokens, values], float).T))
-    return [figure for figure in (training, *validation.values(), throughput) if figure.series]
+    figures = training, *validation.values(), *custom.values(), throughput
+    return [figure for figure in figures if figure.series]
 
 
 def _averaged(label: str, pairs: np.ndarray) -> Iterator[Series]:

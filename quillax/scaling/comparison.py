@@ -8,6 +8,7 @@ import numpy as np
 
 from quillax.console import log
 from quillax.files import SWEEP_MARKER, PathLike
+from quillax.scaling.custom_metrics import final_values
 from quillax.scaling.runs import Summary, differing, read_runs
 from quillax.scaling.scoring import Scores, comparable_scores
 
@@ -58,6 +59,18 @@ def compared(runs: Sequence[Summary], scores: Scores) -> list[dict[str, Any]]:
             | {"pairs": len(gaps)}
             | _estimate(gaps, "difference", "difference_low", "difference_high")
         )
+    return _with_custom_metrics(rows, [groups[group] for group in order])
+
+
+def _with_custom_metrics(
+    rows: list[dict[str, Any]], groups: Sequence[Sequence[Summary]]
+) -> list[dict[str, Any]]:
+    """Add a column for each: its last value, averaged over the group's seeds."""
+    finals = {run.name: final_values(run) for runs in groups for run in runs}
+    for name in dict.fromkeys(name for values in finals.values() for name in values):
+        column = f"metrics[{name}]" if name in rows[0] else name
+        for row, runs in zip(rows, groups, strict=True):
+            row[column] = _mean(_by_seed(runs, [finals[run.name].get(name) for run in runs]))
     return rows
 
 

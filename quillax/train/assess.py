@@ -42,7 +42,7 @@ class Validator:
                 log.info(f"  {name}: {loss:.4f}")
         return row
 
-    def rehearse(self, params: Params) -> None:
+    def precompile(self, params: Params) -> None:
         """Compile what validation needs, by scoring one batch."""
         for source in self.held_out[:1]:
             self.scorer.score(params, source.tokens, most_batches=1)

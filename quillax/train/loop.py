@@ -1,15 +1,17 @@
 """The training loop: step, log, validate, save, and stop cleanly."""
 
 import contextlib
+import copy
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.stages import Compiled, Wrapped
 
 from quillax import cluster
 from quillax.batch import Batch
@@ -25,7 +27,9 @@ from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.restoring import orbax
 from quillax.saved.run_folder import Run, RunFolder, TrainResult
 from quillax.train import assess, soundness
+from quillax.train.callbacks import Callback, Snapshot
 from quillax.train.feeder import Feeder
+from quillax.train.metric_names import CALLBACKS_PENDING
 from quillax.train.metrics import MetricsLog, Row
 from quillax.train.monitor import Dispatched, Monitor
 from quillax.train.objectives import Objective, objective_for
@@ -39,7 +43,7 @@ from quillax.train.step import (
 )
 
 PROFILED_STEPS = range(3, 6)  # Counted from this process's first.
-MOST_BYTES_TO_REHEARSE = 2**27
+MAX_STATE_BYTES_TO_PRECOMPILE = 2**27
 
 
 class Fetched(NamedTuple):
@@ -48,14 +52,22 @@ class Fetched(NamedTuple):
     """How long the devices stood idle while it was read."""
 
 
-def step_program(config: Config, plan: Plan) -> Any:
-    """The jitted step. It reuses the memory of the state that it is given."""
+class StopCause(NamedTuple):
+    """Why the run must stop, as all hosts have agreed. Both are 0 if it need not."""
+
+    signal_number: int
+    failure: int
+    """The exit status of a fault on any host."""
+
+
+def step_program(config: Config, plan: Plan) -> Wrapped:
+    """The jitted step. The state is donated: the new one takes its memory."""
     objective = objective_for(config.train)
     return _jitted_step(plan.model, config.optimizer.without_schedule(), objective)
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
-def _jitted_step(model: Transformer, config: OptimizerConfig, objective: Objective) -> Any:
+def _jitted_step(model: Transformer, config: OptimizerConfig, objective: Objective) -> Wrapped:
     step = functools.partial(train_step, model, config, objective=objective)
     placed = state_shardings(model, config)
     return model.kernels.jit(step, donate_argnums=0, out_shardings=(placed, None))
@@ -63,21 +75,28 @@ def _jitted_step(model: Transformer, config: OptimizerConfig, objective: Objecti
 
 class Loop:
     """Hosts must run the same programs in the same order, so they branch only on what they share:
-    the settings, the step's metrics, and all-reduced values.
+    the settings, the step's metrics, and values that they have all-reduced.
     """
 
     def __init__(
-        self, run: Run, folder: RunFolder, checkpoints: Checkpoints, plan: Plan, batches: Batches
+        self,
+        run: Run,
+        folder: RunFolder,
+        checkpoints: Checkpoints,
+        plan: Plan,
+        batches: Batches,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         self.run, self.config, self.folder, self.plan = run, run.config, folder, plan
         self.feeder, self.validate = Feeder(batches, plan), assess.Validator(plan, batches.corpus)
-        self.checkpoints, self.stop = checkpoints, StopRequest()
-        self.samples = run.config.model.is_causal and not batches.is_packed
-        self.fault: Exception | None = None
+        self.checkpoints, self.callbacks, self.stop = checkpoints, callbacks, StopRequest()
+        self.ends_with_sample = run.config.model.is_causal and not batches.is_packed
+        self.fault: BaseException | None = None
         """What has failed on this host. It is raised once the steps so far are saved."""
 
     def train(self, begin: Callable[[], tuple[int, TrainState]], last_step: int) -> TrainResult:
         """`begin` gives the step that is done and its state, while the program compiles."""
+        self.last_step = last_step
         with self.stop, contextlib.ExitStack() as cleanup:
             compiling = in_background(self._compile)
             self.first_step, self.state = begin()
@@ -88,62 +107,92 @@ class Loop:
             cleanup.callback(self.checkpoints.wait)
             if step == 0 and self.run.history.origin:
                 self.validate(self.state.params, step, self.stop.check)  # What to improve on.
-            if step < last_step:
-                self.rehearsal = self._rehearse()
-                cleanup.callback(wait, self.rehearsal)
-                try:
-                    step, row = last_step, self._steps(program, last_step)
-                except DivergedError as error:
-                    raise self._with_remedy(error) from None
-            else:
-                row = self.validate(self.state.params, step, self.stop.check)
-            return self._result(step, row)
+            self._finish_pending_callbacks(step)
+            if step >= last_step:
+                return self._result(step, self.validate(self.state.params, step, self.stop.check))
+            self.precompiling = self._precompile()
+            cleanup.callback(wait, self.precompiling)
+            try:
+                row = self._steps(program)
+            except DivergedError as error:
+                raise self._with_remedy(error) from None
+            return self._result(last_step, row)
 
-    def _steps(self, program: Any, last_step: int) -> Row:
-        settings, monitor, done = self.config.train, self.monitor, self.first_step
-        unread: Dispatched | None = None
-        batch = cluster.together(lambda: self._fetch(done + 1, None))
+    def _steps(self, program: Compiled) -> Row:
+        """Run the remaining steps, and return the last one's metrics."""
+        settings, monitor = self.config.train, self.monitor
+        running: Dispatched | None = None  # The step whose metrics have not been read.
+        next_batch = cluster.together(lambda: self._fetch(self.first_step + 1, None))
         self.save_due, self.saved_at = False, time.monotonic()
-        with progress("training", last_step) as report, contextlib.ExitStack() as profile:
+        with progress("training", self.last_step) as report, contextlib.ExitStack() as profile:
             monitor.restart_clock()
-            for step in range(done + 1, last_step + 1):
-                if settings.profile and step - done == PROFILED_STEPS.start:
-                    profile.enter_context(jax.profiler.trace(settings.profile))
-                elif step - done == PROFILED_STEPS.stop:
-                    profile.close()
-                is_last, current = step == last_step, batch
-                overdue: int = time.monotonic() - self.saved_at > 60 * settings.save_minutes
+            for step in range(self.first_step + 1, self.last_step + 1):
+                self._switch_profiler(step, profile)
+                is_last, batch = step == self.last_step, next_batch
+                is_overdue = time.monotonic() - self.saved_at > 60 * settings.save_minutes
                 if not is_last:  # A step ahead, so that hosts can agree to stop if one fails.
                     with self._noting_faults():
-                        batch = self._fetch(step + 1, unread)
+                        next_batch = self._fetch(step + 1, running)
                 agreed = cluster.start_all_reduce_max(
-                    self.stop.signal_number, overdue, self._fault_status
+                    self.stop.signal_number, is_overdue, self._fault_status
                 )
-                previous, unread = unread, self._dispatch(program, step, current)
+                previous, running = running, self._dispatch(program, step, batch)
                 if previous:  # One step late, so that the devices always have work queued.
                     self._write(monitor.read(previous, report))
                 self.checkpoints.wait(block=False)
 
-                signal_number, overdue, failed = agreed()
-                stopping = bool(signal_number or failed)
-                self.save_due |= bool(overdue) or settings.saves_at(step)
-                validating = not stopping and (is_last or step % settings.eval_every == 0)
+                signal_number, any_overdue, failure = agreed()
+                stop = StopCause(signal_number, failure)
+                self.save_due |= bool(any_overdue) or settings.saves_at(step)
+                must_wait = any(stop) or self.save_due or self._is_assessed(step)
                 # When a step finishes differs between hosts, so only a lone one may act on it.
-                is_ready = jax.process_count() == 1 and unread.is_done
-                if self.save_due or stopping or validating or is_ready:
-                    row, unread = monitor.read(unread, report), None
-                    if is_last and not self._weights_are_sound(step):
-                        raise monitor.diverged(row)
-                    if validating:
-                        signal_number = self._validate_into(row)
-                    self._write(row, always=validating or is_last)
-                    if validating:
-                        failed = cluster.all_reduce_max(self._fault_status)[0]
-                    if is_last or self._should_save(step, stopping=bool(signal_number or failed)):
-                        self._save(step)
-                if signal_number or failed:
-                    raise self._stopped(step, signal_number, failed)
+                if must_wait or (jax.process_count() == 1 and running.is_done):
+                    row, running = monitor.read(running, report), None
+                    self._after_step(row, stop)
         return row
+
+    def _after_step(self, row: Row, stop: StopCause) -> None:
+        """Validate, call back, log, save and stop, each if it is due."""
+        step = row["step"]
+        is_last, is_assessed = step == self.last_step, self._is_assessed(step)
+        if is_last and not self._weights_are_sound(step):
+            raise self.monitor.diverged(row)
+        if self._validates(step) and not any(stop):
+            stop = stop._replace(signal_number=self._validate_into(row))
+        if self._due_callbacks(step):
+            if any(stop):
+                row[CALLBACKS_PENDING] = 1
+            else:
+                self._call_back_into(row)
+        self._write(row, always=is_assessed)
+        if is_assessed:
+            stop = stop._replace(failure=cluster.all_reduce_max(self._fault_status)[0])
+        if is_last or self._should_save(step, stopping=any(stop)):
+            self._save(step)
+        if any(stop):
+            raise self._stopped(step, stop)
+
+    def _validates(self, step: int) -> bool:
+        return step == self.last_step or step % self.config.train.eval_every == 0
+
+    def _due_callbacks(self, step: int) -> list[Callback]:
+        eval_every = self.config.train.eval_every
+        return [
+            callback
+            for callback in self.callbacks
+            if step == self.last_step or callback.is_due(step, eval_every)
+        ]
+
+    def _is_assessed(self, step: int) -> bool:
+        """Whether validation or a callback reads this step's weights."""
+        return self._validates(step) or bool(self._due_callbacks(step))
+
+    def _switch_profiler(self, step: int, profile: contextlib.ExitStack) -> None:
+        folder = self.config.train.profile
+        if folder and step - self.first_step == PROFILED_STEPS.start:
+            profile.enter_context(jax.profiler.trace(folder))
+        elif step - self.first_step == PROFILED_STEPS.stop:
+            profile.close()
 
     def _fetch(self, step: int, running: Dispatched | None) -> Fetched:
         started = time.perf_counter()
@@ -156,7 +205,7 @@ class Loop:
         seconds = time.perf_counter() - started
         return Fetched(batch, seconds if running is None or running.is_done else 0.0)
 
-    def _dispatch(self, program: Any, step: int, fetched: Fetched) -> Dispatched:
+    def _dispatch(self, program: Compiled, step: int, fetched: Fetched) -> Dispatched:
         inputs = StepInputs.at(self.config, step, self.run.steps)
         if self.run.history.ramp:
             inputs = inputs._replace(learning_rate=np.float32(self.monitor.learning_rate(step)))
@@ -180,7 +229,7 @@ class Loop:
 
     def _validate_into(self, row: Row) -> int:
         """Returns the signal that cut the validation short, if one did."""
-        wait(self.rehearsal)
+        wait(self.precompiling)
         batches = self.feeder.batches
         names = (source.name for source in batches.corpus.sources)
         row["epochs_by_source"] = dict(zip(names, batches.epochs(row["step"]), strict=True))
@@ -198,6 +247,39 @@ class Loop:
         self.monitor.restart_clock()
         return 0
 
+    def _call_back_into(self, row: Row) -> None:
+        """A failure skips no other callback, since other hosts may wait in its collectives."""
+        added: Row = {}
+        for callback in self._due_callbacks(row["step"]):
+            # New containers, so that a callback's edits do not reach the run.
+            params, metrics = (
+                jax.tree.map(lambda x: x, self.state.params),
+                copy.deepcopy(row | added),
+            )
+            snapshot = Snapshot(
+                row["step"], self.run.steps, metrics, self.plan.model, params, self.run.tokenizer
+            )
+            with self._noting_faults(BaseException):  # Even sys.exit() waits for the save.
+                added |= callback.metrics(snapshot)
+        # All of their metrics or none, so that a resumed run can call them all again.
+        has_failed = cluster.all_reduce_max(self._fault_status)[0]
+        row |= {CALLBACKS_PENDING: 1} if has_failed else added
+        self.monitor.restart_clock()
+
+    def _finish_pending_callbacks(self, step: int) -> None:
+        """Run those that a signal or a failure cut short, at the step that is resumed."""
+        if not self._due_callbacks(step):
+            return
+        rows = [row for row in cluster.together(self.folder.metric_rows) if row.get("step") == step]
+        if not cluster.all_reduce_min(any(CALLBACKS_PENDING in row for row in rows)):
+            return
+        row = rows[-1]
+        del row[CALLBACKS_PENDING]
+        self._call_back_into(row)
+        if failure := cluster.all_reduce_max(self._fault_status)[0]:
+            raise self._stopped(step, StopCause(0, failure))
+        cluster.on_first(lambda: self.monitor.metrics.replace_last(row))
+
     def _write(self, row: Row, *, always: bool = False) -> None:
         with self._noting_faults():
             self.monitor.write(row, always=always)
@@ -208,25 +290,25 @@ class Loop:
         self.save_due, self.saved_at = False, time.monotonic()
 
     @contextlib.contextmanager
-    def _noting_faults(self) -> Iterator[None]:
-        """A failure to read data, validate or log must not cost the steps before it."""
+    def _noting_faults(self, kind: type[BaseException] = Exception) -> Iterator[None]:
+        """A failure to read data, validate, call back or log must not cost the steps before it."""
         try:
             yield
-        except Exception as error:
+        except kind as error:
             self.fault = self.fault or error
 
     @property
     def _fault_status(self) -> int:
         return cluster.exit_status(self.fault) if self.fault else 0
 
-    def _stopped(self, step: int, signal_number: int, failed: int) -> BaseException:
+    def _stopped(self, step: int, stop: StopCause) -> BaseException:
         self.checkpoints.wait()
         log.info(f"Stopped at step {step}. {self.folder.newest_good_step()}")
-        if failed:
-            return self.fault or cluster.failure_elsewhere(failed)
-        return Stopped(signal_number)
+        if stop.failure:
+            return self.fault or cluster.failure_elsewhere(stop.failure)
+        return Stopped(stop.signal_number)
 
-    def _compile(self) -> Any:
+    def _compile(self) -> Compiled:
         inputs = StepInputs.at(self.config, 1, self.run.steps)
         lowered = step_program(self.config, self.plan).lower(
             self.plan.state, self.feeder.abstract(), inputs
@@ -234,21 +316,21 @@ class Loop:
         in_background(orbax)  # Now that tracing is over, the interpreter is free.
         return lowered.compile()
 
-    def _rehearse(self) -> list[Future[None]]:
+    def _precompile(self) -> list[Future[None]]:
         """A small model's steps leave cores idle, which can compile all that comes after them."""
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state))
-        if jax.device_count() > 1 or size > MOST_BYTES_TO_REHEARSE:
+        if jax.device_count() > 1 or size > MAX_STATE_BYTES_TO_PRECOMPILE:
             return []
-        # The next step uses up the state itself.
+        # A copy, since the next step overwrites the state itself.
         state = jax.tree.map(lambda x: jax.device_put(np.array(x), x.sharding), self.state)
 
-        def rehearse() -> None:
-            self.validate.rehearse(state.params)
+        def precompile() -> None:
+            self.validate.precompile(state.params)
             checksums.hashes(state._asdict())
-            if self.samples:
+            if self.ends_with_sample:
                 assess.sample(self.plan.model, self.run.tokenizer, state.params, tokens=1)
 
-        return [in_background(rehearse)]
+        return [in_background(precompile)]
 
     def _result(self, step: int, row: Row) -> TrainResult:
         tokens = step * self.monitor.step_tokens
@@ -269,7 +351,7 @@ class Loop:
         result = replace(result, val_loss_by_context=losses)
         self.checkpoints.wait()
         cluster.on_first(functools.partial(self.folder.finish, result))
-        return self._with_sample(result) if self.samples else result
+        return self._with_sample(result) if self.ends_with_sample else result
 
     def _with_sample(self, result: TrainResult) -> TrainResult:
         """The run is finished by now, whatever becomes of its sample."""

@@ -2,6 +2,9 @@
 
 from quillax.errors import InputError
 
+CALLBACKS_PENDING = "callbacks_pending"
+"""Marks a step at which the run stopped before its callbacks had finished."""
+
 STANDARD = frozenset(
     {
         "step",
@@ -18,6 +21,7 @@ STANDARD = frozenset(
         "val_loss_by_source",
         "val_bits_per_byte_by_source",
         "epochs_by_source",
+        CALLBACKS_PENDING,
     }
 )
 """Any other key is a custom metric: an objective's, a callback's or a model part's."""

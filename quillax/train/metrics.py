@@ -53,13 +53,24 @@ class MetricsLog(contextlib.ExitStack):
         elif cluster.is_first():
             with writing(self.path), self.path.open("ab") as file:
                 file.write(line)
-        for tracker in self._trackers:
-            tracker(_scalars(row), row["step"])
+        self._track(row)
+
+    def replace_last(self, row: Row) -> None:
+        """Correct the row of the resumed step, before any other is written."""
+        earlier = self._content.splitlines(keepends=True)[:-1]
+        self.last = row
+        self._content = bytearray().join([*earlier, msgspec.json.encode(row), b"\n"])
+        self._write_whole()
+        self._track(row)
 
     def publish(self) -> None:
         """A bucket cannot append, so there the file is written whole, before each save."""
         if cluster.is_first() and not is_local(self.path):
             self._write_whole()
+
+    def _track(self, row: Row) -> None:
+        for tracker in self._trackers:
+            tracker(_scalars(row), row["step"])
 
     def _write_whole(self) -> None:
         self.folder.check_owner()

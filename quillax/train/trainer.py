@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import jax
@@ -17,6 +18,7 @@ from quillax.model.kernels import runtime
 from quillax.model.kernels.hardware import Device
 from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.run_folder import Run, TrainResult
+from quillax.train.callbacks import Callback, CallbackFunction
 from quillax.train.dry_run import Estimate, estimate
 from quillax.train.feeder import rows_on
 from quillax.train.loop import Loop
@@ -35,7 +37,8 @@ class Trainer:
     """Trains `config` in `run_dir`, or carries on with the run that is there.
 
     A new run can take the weights of `from_model`. With `from_step` it is a branch, which also
-    keeps the optimizer's state, the step and the place in the data.
+    keeps the optimizer's state, the step and the place in the data. A plain function among
+    the `callbacks` is called whenever the run validates.
     """
 
     config: Config
@@ -43,6 +46,7 @@ class Trainer:
     from_model: PathLike | None = None
     from_step: int | None = None
     cluster: ClusterConfig = ClusterConfig()  # noqa: RUF009
+    callbacks: Sequence[Callback | CallbackFunction] = ()
 
     def dry_run(
         self, device: str | None = None, *, stop_after: int | None = None, rewind: int | None = None
@@ -59,6 +63,7 @@ class Trainer:
         as a restarted job would, it does nothing. With `tune_process=False`, the allocator and
         JAX's dispatch are left alone, and steps on a CPU are slower.
         """
+        callbacks = [c if isinstance(c, Callback) else Callback(c) for c in self.callbacks]
         runtime.enable_compile_cache()
         if tune_process:
             runtime.tune_process()
@@ -81,7 +86,7 @@ class Trainer:
             checkpoints = Checkpoints(folder, run.config.train.keep, run.config.train.keep_every)
             begin = functools.partial(_begin, preflight, run, plan, checkpoints)
             try:
-                loop = Loop(run, folder, checkpoints, plan, batches)
+                loop = Loop(run, folder, checkpoints, plan, batches, callbacks)
                 return loop.train(begin, min(run.steps, stop_after or run.steps))
             except Exception as error:
                 if not is_out_of_memory(error):
