@@ -29,7 +29,7 @@ def plugin_optimizer(
         optimizer = _from_optax(make, model, config, learning_rate, weight_decay)
     else:
         optimizer = make(model, config, learning_rate, weight_decay)
-    return _with_plain_keys(optax.with_extra_args_support(optimizer))
+    return _with_storable_state(optax.with_extra_args_support(optimizer))
 
 
 def per_layer(optimizer: optax.GradientTransformation, model: Transformer) -> Optimizer:
@@ -85,23 +85,28 @@ def _from_optax(
     )
 
 
-def _with_plain_keys(optimizer: Optimizer) -> Optimizer:
-    """Keep any random key in the state as its integers, which a checkpoint can hold."""
+def _with_storable_state(optimizer: Optimizer) -> Optimizer:
+    """A checkpoint can hold neither a random key nor an empty array, so the state holds neither."""
 
     def is_key(leaf: Any) -> bool:
         return jnp.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
 
-    def plain(state: optax.OptState) -> optax.OptState:
-        return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, state)
+    def stored(leaf: Array) -> Array:
+        if is_key(leaf):
+            return jax.random.key_data(leaf)
+        return leaf if jnp.size(leaf) else jnp.zeros((), leaf.dtype)
 
-    def typed(leaf: Array, like: jax.ShapeDtypeStruct) -> Array:
-        return jax.random.wrap_key_data(leaf, dtype=like.dtype) if is_key(like) else leaf
+    def restored(leaf: Array, like: jax.ShapeDtypeStruct) -> Array:
+        if is_key(like):
+            return jax.random.wrap_key_data(leaf, dtype=like.dtype)
+        return leaf if like.size else jnp.zeros_like(like)
+
+    def init(params: Any) -> optax.OptState:
+        return jax.tree.map(stored, optimizer.init(params))
 
     def update(gradients: Any, state: optax.OptState, params: Any = None, **extra: Any) -> Any:
-        state = jax.tree.map(typed, state, jax.eval_shape(optimizer.init, params))
+        state = jax.tree.map(restored, state, jax.eval_shape(optimizer.init, params))
         updates, state = optimizer.update(gradients, state, params, **extra)
-        return updates, plain(state)
+        return updates, jax.tree.map(stored, state)
 
-    return optax.GradientTransformationExtraArgs(
-        lambda params: plain(optimizer.init(params)), update
-    )
+    return optax.GradientTransformationExtraArgs(init, update)

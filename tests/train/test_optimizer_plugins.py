@@ -83,8 +83,9 @@ def test_adafactor_trains_resumes_and_shards(tmp_path, text_file):
 
 
 def noisy_polyak(model, config, learning_rate, weight_decay):
-    """It reads the loss, and its state holds a random key."""
-    return optax.chain(optax.add_noise(1e-4, 0, key=3), optax.polyak_sgd(learning_rate))
+    """It reads the loss, and its state holds a random key and, as GaLore's does, empty arrays."""
+    noise, direction = optax.add_noise(1e-4, 0, key=3), optax.contrib.scale_by_galore(rank=2)
+    return optax.chain(noise, direction, optax.polyak_sgd(learning_rate))
 
 
 @pytest.mark.slow
