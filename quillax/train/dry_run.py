@@ -68,7 +68,7 @@ def estimate(preflight: Preflight, device_name: str | None = None) -> Estimate:
     outline = _judged(preflight, kernels) or _exact(preflight, kernels)
     config, model = outline.config, outline.model
     sharding.mesh_shape(config, devices)  # The rows' length is only now known.
-    check_plugins(config, model)
+    check_plugins(config, model, is_new_run=not preflight.earlier)
     plan = Plan.choose(config, model, device)
 
     tokens = outline.steps * config.train.batch_size * config.row_length

@@ -109,7 +109,7 @@ def _planned(preflight: Preflight) -> tuple[Run, Plan, Batches]:
     _check_hosts_agree("data", corpus.fingerprint)
     _check_hosts_agree("run folder", (run.steps, run.history.position, preflight.result))
     sharding.mesh_shape(run.config, jax.device_count())  # The rows' length is only now known.
-    cluster.together(lambda: check_plugins(run.config, model))
+    cluster.together(lambda: check_plugins(run.config, model, is_new_run=not preflight.earlier))
     # Hosts must choose alike, so they plan for the smallest among them.
     device = replace(device, memory=cluster.all_reduce_min(device.memory // MEBIBYTE) * MEBIBYTE)
     plan = Plan.choose(run.config, model, device)

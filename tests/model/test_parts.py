@@ -101,7 +101,7 @@ def test_losses_are_summed_over_layers_and_statistics_averaged(kernels):
 
 @pytest.mark.slow
 def test_the_example_trains_resumes_shards_and_generates(text_file, tmp_path):
-    settings = {"model": EXAMPLE, "train": {"steps": 12}, "optimizer": {"name": "adamw"}}
+    settings = {"model": EXAMPLE, "train": {"steps": 12}}
     fit(run := tmp_path / "run", text_file, **settings)
     assert losses(run)[-1][1] < losses(run)[0][1] - 0.3
     fit(tmp_path / "halves", text_file, 5, **settings)

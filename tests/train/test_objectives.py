@@ -132,7 +132,7 @@ class PenalisedBlock(Part):
         return x + update, cache
 
 
-@pytest.mark.parametrize(("micro_batches", "padding"), [(4, 0)])
+@pytest.mark.parametrize(("micro_batches", "padding"), [(3, 1)])
 def test_auxiliary_losses_reach_the_gradient_however_a_batch_is_split(micro_batches, padding):
     model = toy_model(context=64, block=f"{HERE}:PenalisedBlock")
     params = random_params(model)
@@ -156,3 +156,15 @@ def test_auxiliary_losses_reach_the_gradient_however_a_batch_is_split(micro_batc
     batch = Batch(Tokens(padded(IDS, 0)), padded(TARGETS, UNSCORED))
     actual = jax.jit(functools.partial(loss_and_gradients, model))(params, batch, INPUTS.key)
     assert_trees_close(actual, (loss, gradients, custom), 1e-4)
+
+
+class PeekingBlock(Part):
+    @nn.compact
+    def __call__(self, x, mask, rotate, cache=None, dropout_keys=None):
+        return x + jnp.roll(self.norm("norm", x), -1, axis=1), cache
+
+
+def test_a_block_that_sees_the_next_token_does_not_train(tmp_path, text_file):
+    with pytest.raises(quillax.InputError, match=r"PeekingBlock.*causal"):
+        fit(tmp_path, text_file, model={"block": f"{HERE}:PeekingBlock"})
+    assert not any(tmp_path.iterdir())
