@@ -3,7 +3,6 @@
 Takes the flags of `quillax train`. Nothing is allocated.
 """
 
-import argparse
 import math
 import re
 import time
@@ -12,8 +11,7 @@ import jax
 
 from quillax import Config, sharding
 from quillax.batch import Batch, Tokens
-from quillax.cli.flags import add_settings, given_sections
-from quillax.config import SECTIONS
+from quillax.cli.flags import Parser, add_sections, layers
 from quillax.data.corpus import vocabulary_size
 from quillax.model import Kernels, Transformer, parameter_count
 from quillax.model.kernels.hardware import Device
@@ -21,12 +19,11 @@ from quillax.train.loop import step_program
 from quillax.train.plan import Plan
 from quillax.train.step import StepInputs
 
-parser = argparse.ArgumentParser(description=__doc__)
+parser = Parser(description=__doc__)
 parser.add_argument("--preset", default="gpt3-175b")
-for section in SECTIONS.values():
-    add_settings(parser, section)
+add_sections(parser)
 flags = parser.parse_args()
-config = Config.from_preset(flags.preset, **given_sections(flags))
+config = Config.from_preset(flags.preset).updated(*layers(flags))
 shape = (config.mesh.data or 1, config.mesh.fsdp, config.mesh.context, config.mesh.tensor)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", math.prod(shape))

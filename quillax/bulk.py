@@ -57,14 +57,15 @@ def complete_file(
         if done:
             log.info(f"{done:,} of {total:,} completions are already in {output}.")
         report = stack.enter_context(progress("generating", total))
-        whole, part = divmod(done, sampling.n)
-        requests = ((ids, sampling) for ids in itertools.islice(encoded(), whole, None))
-        for completion in itertools.islice(model.complete(requests), part, None):
+        prompts_done, samples_done = divmod(done, sampling.n)
+        requests = ((ids, sampling) for ids in itertools.islice(encoded(), prompts_done, None))
+        for completion in itertools.islice(model.complete(requests), samples_done, None):
             if file:
                 with writing(str(output), "Run the same command again to carry on."):
                     file.write(msgspec.json.encode(completion) + b"\n")
                     file.flush()
-            report(done := done + 1, f"{done:,}/{total:,}")
+            done += 1
+            report(done, f"{done:,}/{total:,}")
             yield completion
 
 
@@ -76,12 +77,12 @@ def embed_file(model: "LanguageModel", texts: PathLike) -> Iterator["np.ndarray"
                 raise InputError(
                     f'{place}: expected {{"text": "..."}}, but found {described(record)}.'
                 )
-            if not 1 <= len(ids := model.prompt_ids(text, limited=False)) <= model.context:
+            ids = model.prompt_ids(text, limited=False)
+            if not 1 <= len(ids) <= model.context:
                 raise InputError(
                     f"{place} has {len(ids):,} tokens, but must have from 1 to {model.context:,}."
                 )
             yield ids
 
-    rest = encoded()
-    while some := list(itertools.islice(rest, TEXTS_AT_ONCE)):
-        yield from model.embed(some)
+    for batch in itertools.batched(encoded(), TEXTS_AT_ONCE, strict=False):
+        yield from model.embed(batch)

@@ -65,7 +65,9 @@ class _Lines:
 
     def __call__(self, done: int, detail: str = "") -> None:
         now, done = time.monotonic(), min(done, self.total)  # A total may be an estimate.
-        started, done_at_start = self.first = self.first or (now, done)
+        if self.first is None:
+            self.first = now, done
+        started, done_at_start = self.first
         # Lines thin out as the work goes on, so a week's log stays readable.
         pause = min(60, max(SECONDS_BETWEEN_LINES, (now - started) / 20))
         if now - self.printed < pause or done == done_at_start:
@@ -73,6 +75,7 @@ class _Lines:
         self.printed = now
         seconds = (self.total - done) * (now - started) / (done - done_at_start)
         minutes, seconds = divmod(round(seconds), 60)
-        left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        hours, minutes = divmod(minutes, 60)
+        left = f"{hours}:{minutes:02}:{seconds:02}"
         parts = [f"{self.label} {done / self.total:4.0%}", detail, f"{left} left"]
         log.info("  ".join(filter(None, parts)))

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from quillax.config import InferencePrecision
 from quillax.errors import missing_extra
+from quillax.files import PathLike
 from quillax.language_model import LanguageModel, load
 
 try:
@@ -19,24 +21,32 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 @register_model("quillax")
 class QuillaxLM(LM):
-    """`pretrained` is a loaded model or where to find one. Batches are sized for it."""
+    """`pretrained` is a loaded model or where to find one. lm-eval's batch size is ignored."""
 
-    def __init__(self, pretrained: Any, precision: Any = None, **_: Any) -> None:
+    def __init__(
+        self,
+        pretrained: LanguageModel | PathLike,
+        precision: InferencePrecision | None = None,
+        **_: Any,
+    ) -> None:
         super().__init__()
-        is_loaded = isinstance(pretrained, LanguageModel)
-        self.lm: LanguageModel = pretrained if is_loaded else load(pretrained, precision)
+        self.lm = (
+            pretrained if isinstance(pretrained, LanguageModel) else load(pretrained, precision)
+        )
 
     def loglikelihood(self, requests: Sequence[Any], **_: Any) -> list[Any]:
         return self.lm.likelihoods([request.args for request in requests])
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
-        tokenizer, pairs, owners = self.lm.tokenizer, list[Any](), list[int]()
+        tokenizer = self.lm.tokenizer
+        pairs, owners = [], []
         for number, request in enumerate(requests):
             windows = get_rolling_token_windows(
                 tokenizer.encode(request.args[0]), tokenizer.end_of_text, self.lm.context, 1
             )
-            pairs += map(make_disjoint_window, windows)
-            owners += [number] * (len(pairs) - len(owners))
+            for window in windows:
+                pairs.append(make_disjoint_window(window))
+                owners.append(number)
         totals = [0.0] * len(requests)
         for number, result in zip(owners, self.lm.likelihoods(pairs), strict=True):
             totals[number] += result.log_probability
@@ -45,17 +55,14 @@ class QuillaxLM(LM):
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
         prompts = []
         for prompt, given in (request.args for request in requests):
-            asked: Any = normalize_gen_kwargs(given)
-            options = {"temperature": 0} | {
-                key: asked[key] for key in _SAMPLING_KEYS if key in asked
-            }
-            count = min(asked["max_gen_toks"], self.lm.context // 2)
-            sampling = self.lm.sampling(
-                options | {"max_tokens": count, "stop": [*filter(None, asked["until"])]}
-            )
-            prompts.append(
-                (self.lm.prompt_ids(prompt, limited=False)[count - self.lm.context :], sampling)
-            )
+            kwargs: Any = normalize_gen_kwargs(given)
+            max_tokens = min(kwargs["max_gen_toks"], self.lm.context // 2)
+            stop = [text for text in kwargs["until"] if text]
+            options = {"temperature": 0, "max_tokens": max_tokens, "stop": stop}
+            options |= {key: kwargs[key] for key in _SAMPLING_KEYS if key in kwargs}
+            room = self.lm.context - max_tokens  # A longer prompt loses its first tokens.
+            ids = self.lm.prompt_ids(prompt, limited=False)[-room:]
+            prompts.append((ids, self.lm.sampling(options)))
         return [completion.text for completion in self.lm.complete(prompts)]
 
 

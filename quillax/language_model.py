@@ -20,8 +20,8 @@ from quillax.data.tokenizer import MASK
 from quillax.errors import InputError
 from quillax.evaluate import tasks
 from quillax.evaluate.bleu import Bleu, bleu
-from quillax.evaluate.carrying import carried
-from quillax.evaluate.embeddings import embedded
+from quillax.evaluate.carrying import score_with_cache
+from quillax.evaluate.embeddings import embed_texts
 from quillax.evaluate.likelihood import Likelihood, Likelihoods
 from quillax.evaluate.options import BleuOptions, TaskOptions
 from quillax.evaluate.perplexity import Score, Scorer, window_sizes
@@ -140,7 +140,7 @@ class LanguageModel:
         self._shape.require("embed", "encoder", "decoder")
         given = enumerate([texts] if isinstance(texts, str) else texts, 1)
         ids = [self.prompt_ids(text, f"Text {n:,}", limited=False) for n, text in given]
-        return embedded(self.model, self.params, ids)
+        return embed_texts(self.model, self.params, ids)
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Completion]:
         """`n` completions for each prompt, in order. The options are those of `Sampling`."""
@@ -264,7 +264,9 @@ class LanguageModel:
         tokens, context = open_for_scoring(reading, self._shape, self.tokenizer, context)
         with progress("scoring", getattr(tokens, "targets", len(tokens))) as report:
             if carry:
-                return carried(self.model, self.tokenizer, self.params, tokens, context, report)
+                return score_with_cache(
+                    self.model, self.tokenizer, self.params, tokens, context, report
+                )
             return self._scorer(context).score(self.params, tokens, min(stride, context), report)
 
     def evaluate_bleu(

@@ -30,6 +30,7 @@ def setting(default: Any, description: str) -> Any:
 class Setting(NamedTuple):
     name: str
     kind: Any
+    """Its annotation, with any bounds."""
     default: Any
     description: str
 
@@ -39,7 +40,7 @@ class Setting(NamedTuple):
 
     @property
     def choices(self) -> list[str]:
-        literals = [part for part in _parts(self.kind) if typing.get_origin(part) is Literal]
+        literals = [part for part in _nested_types(self.kind) if typing.get_origin(part) is Literal]
         return [choice for literal in literals for choice in typing.get_args(literal)]
 
     @property
@@ -55,7 +56,7 @@ class Setting(NamedTuple):
         plain = value.item() if hasattr(value, "dtype") else value
         if isinstance(plain, os.PathLike | UPath):
             plain = str(plain)
-        elif isinstance(plain, str) and {int, float} & set(_parts(self.kind)):
+        elif isinstance(plain, str) and {int, float} & set(_nested_types(self.kind)):
             plain = _number(plain)
         try:
             return msgspec.convert(plain, self.kind, strict=False)
@@ -77,7 +78,7 @@ class Settings:
         self.validate()
 
     def validate(self) -> None:
-        """Check what no one field can."""
+        """Check rules that involve more than one field."""
 
     @classmethod
     def from_keys(cls, values: Mapping[str, Any]) -> Self:
@@ -96,10 +97,11 @@ def settings_of(section: Any) -> list[Setting]:
     ]
 
 
-def _parts(kind: Any) -> Iterator[Any]:
+def _nested_types(kind: Any) -> Iterator[Any]:
+    """An annotation and all that it is built from: `int | None` gives itself, `int` and `None`."""
     yield kind
     for argument in typing.get_args(kind):
-        yield from _parts(argument)
+        yield from _nested_types(argument)
 
 
 def _number(text: str) -> int | float | str:

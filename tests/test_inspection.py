@@ -64,3 +64,9 @@ def test_a_page_replaces_only_another_page(random_model, tmp_path):
     assert "<b>" not in (tmp_path / "a").read_text("utf-8")
     (tmp_path / "a").write_text("mine")
     assert (main(command), (tmp_path / "a").read_text()) == (2, "mine")
+
+
+def test_a_model_without_attention_has_no_maps(tmp_path):
+    random_run(tmp_path, pattern=("convolution",))
+    with pytest.raises(quillax.InputError, match="no attention layers"):
+        attention_maps(quillax.load(tmp_path), "a cat")

@@ -12,6 +12,7 @@ from quillax.cli.flags import (
     add_model,
     add_settings,
     given,
+    json_object,
     opened,
     text,
 )
@@ -27,6 +28,12 @@ _NOT_FOR_CHAT = {"n", "beams", "length_penalty", "logprobs"}
 def add_flags(parser: Parser) -> None:
     add_model(parser)
     parser.add_argument("--system", metavar="TEXT", type=text, help="A system message.")
+    parser.add_argument(
+        "--chat-template-kwargs",
+        metavar="JSON",
+        type=json_object,
+        help='Variables for the chat template, as in {"enable_thinking": false}.',
+    )
     add_action(parser, _chat)
     add_settings(parser, Sampling, {each.name for each in settings_of(Sampling)} - _NOT_FOR_CHAT)
 
@@ -37,25 +44,31 @@ def _chat(flags: Flags) -> None:
     model = opened(flags)
     sampling = model.sampling(options)
     opening = [] if flags.system is None else [{"role": "system", "content": flags.system}]
-    model.chat_ids([*opening, {"role": "user", "content": "?"}], limited=False)  # Has a template.
+    template = {"chat_template_kwargs": flags.chat_template_kwargs}
+
+    def prompt_length(history: list[dict[str, str]]) -> int:
+        return len(model.chat_ids(opening + history, limited=False, **template))
+
+    # A model with no chat template is refused before anything is typed.
+    prompt_length([{"role": "user", "content": "?"}])
     room = model.context - min(sampling.max_tokens, model.context // 4)
     turns: list[dict[str, str]] = []
     for line in _lines():
         if line == "/clear":
             turns = []
             continue
-        asked = [*turns, {"role": "user", "content": line}]
-        while len(asked) > 1 and len(model.chat_ids(opening + asked, limited=False)) > room:
-            asked = asked[2:]
+        history = [*turns, {"role": "user", "content": line}]
+        while len(history) > 1 and prompt_length(history) > room:
+            history = history[2:]
             log.info("The context is full, so the oldest turn is forgotten.")
         try:
-            reply = _reply(model, opening + asked, options, flags)
+            reply = _reply(model, opening + history, options | template, flags)
         except InputError as error:
             if not sys.stdin.isatty():
                 raise
             log.warning(error)
         else:
-            turns = [*asked, {"role": "assistant", "content": reply}]
+            turns = [*history, {"role": "assistant", "content": reply}]
 
 
 def _reply(
@@ -65,7 +78,8 @@ def _reply(
     flags: Flags,
 ) -> str:
     if flags.json:
-        print_json(completion := model.chat(messages, **options)[0])
+        (completion,) = model.chat(messages, **options)
+        print_json(completion)
         return completion.text
     pieces = []
     try:
@@ -81,7 +95,8 @@ def _reply(
 
 def _lines() -> Iterator[str]:
     while True:
-        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
         raw = sys.stdin.buffer.readline()
         try:
             line = raw.decode("utf-8-sig").strip()

@@ -27,7 +27,7 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--carry",
         action="store_true",
-        help="Carry the cache on, so every token has a full context.",
+        help="Carry the KV cache on, so every token has a full context.",
     )
     parser.add_argument("--task", metavar="FILE.jsonl", help="Multiple-choice or last-word items.")
     add_action(parser, _evaluate)
@@ -37,22 +37,23 @@ def add_flags(parser: Parser) -> None:
 
 
 def _evaluate(flags: Flags) -> None:
-    reading, asking, search = (
-        given(flags, each) for each in (DataConfig, TaskOptions, BleuOptions)
-    )
-    for_text = reading or search or flags.carry or {flags.context, flags.stride} != {None}
-    if for_text and (asking or flags.task is not None):
+    data_options = given(flags, DataConfig)
+    task_options = given(flags, TaskOptions)
+    bleu_options = given(flags, BleuOptions)
+    sets_windows = flags.carry or flags.context is not None or flags.stride is not None
+    is_for_text = data_options or bleu_options or sets_windows
+    if is_for_text and (task_options or flags.task is not None):
         raise InputError(
             "Give either --data with --context and --stride, or --task with --limit and --shots."
         )
     model = opened(flags)
     if flags.task is not None:
-        print_result(flags, model.evaluate_task(flags.task, **asking))
+        print_result(flags, model.evaluate_task(flags.task, **task_options))
         return
-    paths, bleu = reading.pop("paths", ()), {}
-    if model.config.model.has_source or search:
-        reading.pop("text_key", None)
-        reading.pop("special_tokens", None)
-        bleu = asdict(model.evaluate_bleu(paths, **reading, **search))
-    score = model.evaluate(paths, flags.context, flags.stride, carry=flags.carry, **reading)
+    paths, bleu = data_options.pop("paths", ()), {}
+    if model.config.model.has_source or bleu_options:
+        data_options.pop("text_key", None)
+        data_options.pop("special_tokens", None)
+        bleu = asdict(model.evaluate_bleu(paths, **data_options, **bleu_options))
+    score = model.evaluate(paths, flags.context, flags.stride, carry=flags.carry, **data_options)
     print_result(flags, asdict(score) | bleu)

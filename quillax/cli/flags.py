@@ -5,11 +5,13 @@ import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
+import msgspec
+
 import quillax
 from quillax.config import SECTIONS, DataConfig
 from quillax.errors import InputError, suggest
 from quillax.presets import DEFAULT_PRESET, preset_names, read_settings_file
-from quillax.settings import Setting, settings_of
+from quillax.settings import Setting, Settings, settings_of
 from quillax.sizes import SIZE
 
 Flags = argparse.Namespace
@@ -81,7 +83,7 @@ def add_model(parser: Parser) -> None:
     parser.add_argument(
         "--precision",
         metavar="float32|bfloat16|int8",
-        help="Type of matrix products. By default bfloat16 where the hardware has it.",
+        help="Type of matmuls. By default bfloat16 where the hardware has it.",
     )
     parser.add_argument(
         "--mesh.tensor",
@@ -160,12 +162,18 @@ def count(word: str) -> int:
     return int(number)
 
 
+def json_object(word: str) -> dict[str, Any]:
+    return msgspec.json.decode(text(word), type=dict[str, Any])
+
+
 def numbers(words: str) -> list[float]:
     """A list with commas between."""
     return [float(word) for word in words.split(",")]
 
 
-def add_settings(parser: Parser, section: Any, only: Collection[str] | None = None) -> None:
+def add_settings(
+    parser: Parser, section: type[Settings], only: Collection[str] | None = None
+) -> None:
     """A flag for each setting. Values stay text here: the dataclass checks them."""
     group = parser.add_argument_group(section.PREFIX.rstrip(".") or None, section.__doc__)
     for setting in settings_of(section):
@@ -177,11 +185,12 @@ def add_settings(parser: Parser, section: Any, only: Collection[str] | None = No
                 dest=section.PREFIX + setting.name,
                 default=argparse.SUPPRESS,
                 help=setting.description.replace("%", "%%"),
-                **_shape(setting, is_switch=not section.PREFIX),
+                **_argument_options(setting, is_switch=not section.PREFIX),
             )
 
 
-def _shape(setting: Setting, *, is_switch: bool) -> dict[str, Any]:
+def _argument_options(setting: Setting, *, is_switch: bool) -> dict[str, Any]:
+    """argparse's options for a setting. A switch is a flag with no section, such as `--stop`."""
     if setting.kind is bool and is_switch:
         return {"action": "store_true"}
     if setting.kind is bool:
@@ -193,7 +202,7 @@ def _shape(setting: Setting, *, is_switch: bool) -> dict[str, Any]:
     return {"metavar": "|".join(setting.choices) or "VALUE"}
 
 
-def given(flags: Flags, section: Any) -> dict[str, Any]:
+def given(flags: Flags, section: type[Settings]) -> dict[str, Any]:
     """The section's settings that were typed."""
     names = (setting.name for setting in settings_of(section))
     return {name: getattr(flags, key) for name in names if (key := section.PREFIX + name) in flags}
@@ -202,5 +211,6 @@ def given(flags: Flags, section: Any) -> dict[str, Any]:
 def layers(flags: Flags) -> list[dict[str, Any]]:
     """The user's own settings: the file's, then the flags'."""
     typed = {name: given(flags, section) for name, section in SECTIONS.items()}
-    typed["model"] |= {} if flags.size is None else {"size": flags.size}
+    if flags.size is not None:
+        typed["model"]["size"] = flags.size
     return [typed] if flags.config is None else [read_settings_file(flags.config), typed]

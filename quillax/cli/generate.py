@@ -50,7 +50,11 @@ def _generate(flags: Flags) -> None:
     else:
         completions = model.completions(flags.prompt, **options)
     for number, completion in enumerate(completions):
-        if flags.output is None and as_json:
+        if flags.output is not None:
+            continue  # `complete_file` has written it.
+        if as_json:
             print_json(completion)
-        elif flags.output is None:
-            print("---\n" * (number > 0) + completion.text, flush=True)
+            continue
+        if number > 0:
+            print("---")
+        print(completion.text, flush=True)

@@ -1,5 +1,6 @@
 """The views of `inspect` that look inside a model."""
 
+from collections.abc import Callable
 from typing import Any
 
 from quillax.cli.flags import Flags, Parser, add_action, add_model, add_top, opened, text
@@ -8,11 +9,11 @@ from quillax.report.html import page_path, write_page
 
 
 def add_views(views: Any) -> None:
-    def view(name: str, action: Any, summary: str, meaning: str) -> Parser:
+    def view(name: str, action: Callable[[Flags], None], summary: str, text_help: str) -> Parser:
         parser = views.add_parser(name, help=summary, description=summary)
         add_model(parser)
         parser.add_argument(
-            "--text", "--prompt", metavar="TEXT", type=text, required=True, help=meaning
+            "--text", "--prompt", metavar="TEXT", type=text, required=True, help=text_help
         )
         add_action(parser, action)
         return parser

@@ -99,5 +99,5 @@ def _coordinates(flags: Flags) -> None:
 
 
 def _quoted(piece: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
+    """In quotes, so that spaces show, and with control characters escaped."""
     return f'"{escaped(piece)}"'

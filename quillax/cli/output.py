@@ -9,13 +9,11 @@ from quillax.cli.flags import Flags
 
 
 def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
-    """A column for each key. A terminal obeys nothing in it."""
+    """A column for each key. Control characters are escaped."""
     keys = [key for key in rows[0] if any(row[key] is not None for row in rows)]
-    lines = [
-        keys,
-        *(["" if row[key] is None else _readable(row[key]) for key in keys] for row in rows),
-    ]
-    lines = [[escaped(cell) for cell in line] for line in lines]
+    lines = [[escaped(key) for key in keys]]
+    for row in rows:
+        lines.append(["" if row[key] is None else escaped(_readable(row[key])) for key in keys])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.ljust(n) for cell, n in zip(line, widths, strict=True)).rstrip())
@@ -30,6 +28,7 @@ def print_tokens(rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def escaped(text: str) -> str:
+    """With backslash escapes for newlines, and for anything else that could control a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

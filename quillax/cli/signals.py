@@ -6,7 +6,6 @@ import sys
 import threading
 import traceback
 from types import FrameType
-from typing import Any
 
 from quillax.errors import Stopped
 
@@ -24,15 +23,15 @@ def _stop(number: int, frame: FrameType | None) -> None:
     # An exception inside a native module's import is swallowed, or aborts the process.
     files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
     if any(name.startswith("<frozen importlib") for name in files):
-        _again(number)
+        _resend_soon(number)
         return
     raise Stopped(number) if number == signal.SIGTERM else KeyboardInterrupt
 
 
-def _unraisable(lost: Any) -> None:
+def _unraisable(lost: "sys.UnraisableHookArgs") -> None:
     """Python drops an exception from a finalizer, or from the collector's callback."""
     if isinstance(lost.exc_value, KeyboardInterrupt):
-        _again(getattr(lost.exc_value, "signal_number", signal.SIGINT))
+        _resend_soon(getattr(lost.exc_value, "signal_number", signal.SIGINT))
     elif not _is_abandoned_transfer(lost.exc_value):
         sys.__unraisablehook__(lost)
 
@@ -43,5 +42,5 @@ def _is_abandoned_transfer(error: BaseException | None) -> bool:
     return was_cancelled or str(error) == "Event loop is closed"
 
 
-def _again(number: int) -> None:
+def _resend_soon(number: int) -> None:
     threading.Timer(RETRY_SECONDS, os.kill, (os.getpid(), number)).start()

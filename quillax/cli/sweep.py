@@ -50,5 +50,7 @@ def _sweep(flags: Flags) -> None:
     total = {"flops": sum(row["flops"] for row in rows)} if flags.dry_run else {}
     if flags.json:
         print_json({"cells": rows} | total)
-    else:
-        print_table(rows + [dict.fromkeys(rows[0]) | {"name": "total"} | total] * flags.dry_run)
+        return
+    if total:
+        rows.append(dict.fromkeys(rows[0]) | {"name": "total"} | total)
+    print_table(rows)

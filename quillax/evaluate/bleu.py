@@ -46,7 +46,8 @@ def bleu(
             report(len(outputs))
 
     # Chinese has no spaces, so the usual rule would take a clause for one word.
-    is_chinese = 4 * len(_HAN.findall(text := "".join(references))) > len(text)
+    text = "".join(references)
+    is_chinese = len(_HAN.findall(text)) > len(text) / 4
     metric = BLEU(tokenize=options.bleu_tokenizer or ("zh" if is_chinese else "13a"), force=True)
     score = metric.corpus_score(outputs, [references]).score
     return Bleu(score, len(pairs), str(metric.get_signature()))

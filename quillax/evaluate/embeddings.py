@@ -1,10 +1,10 @@
-"""A vector for each text."""
+"""Text embeddings: final hidden states, mean-pooled and scaled to unit length."""
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 
 from quillax.batch import Tokens
@@ -14,11 +14,12 @@ from quillax.errors import InputError
 from quillax.model import Params, Transformer
 from quillax.model.kernels import PROGRAMS_KEPT
 
-SHORTEST_ROW, TOKENS_AT_ONCE = 128, 1024
+SHORTEST_ROW = 128
+TOKENS_PER_BATCH = 1024
 
 
-def embedded(model: Transformer, params: Params, texts: Sequence[Sequence[int]]) -> np.ndarray:
-    """Texts are packed, and never see one another."""
+def embed_texts(model: Transformer, params: Params, texts: Sequence[Sequence[int]]) -> np.ndarray:
+    """[texts, width]. Texts are packed into rows, and do not attend to one another."""
     context = model.config.context
     for number, ids in enumerate(texts, 1):
         if not 1 <= len(ids) <= context:
@@ -32,33 +33,39 @@ def embedded(model: Transformer, params: Params, texts: Sequence[Sequence[int]])
     vectors, done = np.zeros((len(texts), model.config.width), np.float32), 0
     longest_first = sorted(range(len(texts)), key=lambda number: -len(texts[number]))
     with progress("embedding", max(1, len(texts))) as report:
-        for length, same in itertools.groupby(longest_first, row_length):
-            numbers = list(same)
+        for length, bucket in itertools.groupby(longest_first, row_length):
+            numbers = list(bucket)
             layout = packed([len(texts[number]) for number in numbers], length)
-            rows = [[numbers[n] for n in row] for row in layout]
-            count = max(1, TOKENS_AT_ONCE // length) if len(rows) > 1 else 1
-            for start in range(0, len(rows), count):
-                tokens, spans = _laid_out(texts, rows[start : start + count], count, length)
+            rows = [[numbers[index] for index in row] for row in layout]
+            batch_size = max(1, TOKENS_PER_BATCH // length) if len(rows) > 1 else 1
+            for batch in itertools.batched(rows, batch_size, strict=False):
+                tokens, spans = _packed_batch(texts, batch, batch_size, length)
                 hidden = np.asarray(_jitted(model)(params, tokens))
                 for number, span in spans.items():
                     vectors[number] = hidden[span].mean(axis=0)
-                report(done := done + len(spans))
+                done += len(spans)
+                report(done)
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30)
 
 
-def _laid_out(
-    texts: Sequence[Sequence[int]], rows: list[list[int]], count: int, length: int
+def _packed_batch(
+    texts: Sequence[Sequence[int]], rows: Sequence[list[int]], batch_size: int, length: int
 ) -> tuple[Tokens, dict[int, tuple[int, slice]]]:
-    ids, begins = np.zeros((2, count, length + 1), np.int32)
+    """The tokens, and each text's row and columns. `rows` holds indices into `texts`."""
+    # The spare column is for the boundary after a text that fills its row.
+    ids, is_boundary = np.zeros((2, batch_size, length + 1), np.int32)
     spans = {}
     for row, numbers in enumerate(rows):
-        at = 0
+        start = 0
         for number in numbers:
-            spans[number] = span = row, slice(at, at := at + len(texts[number]))
-            ids[span], begins[row, at] = texts[number], 1
-    return isolated(ids[:, :-1], begins[:, :-1]), spans
+            end = start + len(texts[number])
+            ids[row, start:end] = texts[number]
+            is_boundary[row, end] = 1
+            spans[number] = row, slice(start, end)
+            start = end
+    return isolated(ids[:, :-1], is_boundary[:, :-1]), spans
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
-def _jitted(model: Transformer) -> Any:
+def _jitted(model: Transformer) -> Callable[[Params, Tokens], jax.Array]:
     return model.kernels.jit(lambda params, tokens: model.forward(params, tokens)[0])

@@ -1,9 +1,10 @@
-"""How likely given endings are after given beginnings."""
+"""Log-likelihoods of continuations given their prompts, as lm-eval's tasks need."""
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,13 @@ from quillax.data.packing import tightly_packed
 from quillax.model import Params, Transformer
 from quillax.model.cache import has_fixed_state
 
-SHORTEST_ROW, TOKENS_AT_ONCE, TARGETS_AT_ONCE = 384, 1152, 64
+SHORTEST_ROW = 384
+TOKENS_PER_BATCH = 1152
+TARGETS_PER_BATCH = 64
 
-Pair = tuple[Sequence[int], Sequence[int]]
+type Ids = Sequence[int]
+type Pair = tuple[Ids, Ids]
+"""A prompt and a continuation."""
 
 
 class Likelihood(NamedTuple):
@@ -25,16 +30,25 @@ class Likelihood(NamedTuple):
     is_greedy: bool
 
 
-class _Tree(NamedTuple):
-    """A beginning that is read once, and the numbered endings that follow it."""
+class _SharedPrefix(NamedTuple):
+    """A prompt that is computed once, and its continuations, each with its pair's index."""
 
-    trunk: Sequence[int]
-    endings: list[tuple[int, Sequence[int]]]
+    prefix: Ids
+    continuations: list[tuple[int, Ids]]
 
     @property
     def size(self) -> int:
-        """An ending's last token is only ever a target."""
-        return len(self.trunk) + sum(len(ending) - 1 for _, ending in self.endings)
+        """Its input tokens. A continuation's last token is only ever a target."""
+        return len(self.prefix) + sum(len(ids) - 1 for _, ids in self.continuations)
+
+
+class _Target(NamedTuple):
+    """A token to score, and where in the batch the hidden state that predicts it is."""
+
+    pair: int
+    token: int
+    row: int
+    column: int
 
 
 class Likelihoods:
@@ -42,96 +56,107 @@ class Likelihoods:
 
     def __init__(self, model: Transformer) -> None:
         self.context = model.config.context
-        # A state of fixed size can be continued by only one ending.
-        self._largest_shared_tree = 0 if has_fixed_state(model.config) else 2 * self.context
-        self._hidden = model.kernels.jit(functools.partial(_hidden, model))
-        self._judged = model.kernels.jit(functools.partial(_judged, model))
+        # A state of fixed size can be continued only once, so such a model shares no prefix.
+        self._largest_group = 0 if has_fixed_state(model.config) else 2 * self.context
+        self._hidden_states = model.kernels.jit(functools.partial(_hidden_states, model))
+        self._score_targets = model.kernels.jit(functools.partial(_score_targets, model))
 
     def __call__(
         self, params: Params, pairs: Sequence[Pair], report: Callable[[int], None] = lambda _: None
     ) -> list[Likelihood]:
-        """A beginning that does not fit the context loses its first tokens, as in lm-eval."""
-        totals, misses = np.zeros((2, len(pairs)))
+        """A prompt that does not fit the context loses its first tokens, as in lm-eval."""
+        totals, is_greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
         targets = self._targets(params, pairs, report)
-        while group := list(itertools.islice(targets, TARGETS_AT_ONCE)):
-            numbers, ids, hidden = map(np.array, zip(*group, strict=True))
-            spare = TARGETS_AT_ONCE - len(group)
-            results = self._judged(
-                params, np.pad(hidden, ((0, spare), (0, 0))), np.pad(ids, (0, spare))
+        for batch in itertools.batched(targets, TARGETS_PER_BATCH, strict=False):
+            indices, tokens, hidden = map(np.array, zip(*batch, strict=True))
+            padding = TARGETS_PER_BATCH - len(batch)
+            log_probabilities, is_argmax = self._score_targets(
+                params, np.pad(hidden, ((0, padding), (0, 0))), np.pad(tokens, (0, padding))
             )
-            for sums, values in zip((totals, misses), results, strict=True):
-                np.add.at(sums, numbers, np.asarray(values)[: len(group)])
-        return [
-            Likelihood(*each) for each in zip(totals.tolist(), (misses == 0).tolist(), strict=True)
-        ]
+            np.add.at(totals, indices, np.asarray(log_probabilities)[: len(batch)])
+            np.logical_and.at(is_greedy, indices, np.asarray(is_argmax)[: len(batch)])
+        return list(map(Likelihood, totals.tolist(), is_greedy.tolist(), strict=True))
 
     def _targets(
         self, params: Params, pairs: Sequence[Pair], report: Callable[[int], None]
     ) -> Iterator[tuple[int, int, np.ndarray]]:
-        """Each target's pair, its id, and the hidden state that predicts it."""
-        trees = sorted(self._trees(pairs), key=lambda tree: -tree.size)
+        """For each target: its pair's index, its id, and the hidden state that predicts it."""
+        longest_first = sorted(self._shared_prefixes(pairs), key=lambda group: -group.size)
         done = 0
-        for length, same in itertools.groupby(trees, key=lambda tree: _row_length(tree.size)):
-            own, count = list(same), max(1, TOKENS_AT_ONCE // length)
-            rows = [
-                [own[n] for n in row] for row in tightly_packed([tree.size for tree in own], length)
-            ]
-            for start in range(0, len(rows), count):
-                tokens, places = _laid_out(rows[start : start + count], count, length)
-                hidden = np.asarray(self._hidden(params, tokens))
-                yield from ((number, id, hidden[row, at]) for number, id, row, at in places)
-                report(done := min(len(pairs), done + len({number for number, *_ in places})))
+        for length, bucket in itertools.groupby(longest_first, _row_length):
+            groups = list(bucket)
+            layout = tightly_packed([group.size for group in groups], length)
+            rows = [[groups[index] for index in row] for row in layout]
+            batch_size = max(1, TOKENS_PER_BATCH // length)
+            for batch in itertools.batched(rows, batch_size, strict=False):
+                tokens, targets = _packed_batch(batch, batch_size, length)
+                hidden = np.asarray(self._hidden_states(params, tokens))
+                for target in targets:
+                    yield target.pair, target.token, hidden[target.row, target.column]
+                done += len({target.pair for target in targets})
+                report(min(done, len(pairs)))
 
-    def _trees(self, pairs: Sequence[Pair]) -> Iterator[_Tree]:
-        tree = None
-        for number, beginning, ending in self._fitting(pairs):
-            trunk = list(beginning[len(ending) - 1 - self.context :])
-            if tree and (tree.trunk != trunk or tree.size > self._largest_shared_tree):
-                yield tree
-                tree = None
-            tree = tree or _Tree(trunk, [])
-            tree.endings.append((number, ending))
-        if tree:
-            yield tree
+    def _shared_prefixes(self, pairs: Sequence[Pair]) -> Iterator[_SharedPrefix]:
+        """Groups consecutive pairs that have the same prompt."""
+        group = None
+        for index, prompt, continuation in self._within_context(pairs):
+            room = self.context + 1 - len(continuation)
+            prefix = list(prompt[-room:])
+            if group and (group.prefix != prefix or group.size > self._largest_group):
+                yield group
+                group = None
+            group = group or _SharedPrefix(prefix, [])
+            group.continuations.append((index, continuation))
+        if group:
+            yield group
 
-    def _fitting(self, pairs: Sequence[Pair]) -> Iterator[tuple[int, Sequence[int], Sequence[int]]]:
-        """An ending that is longer than the context is scored half a context at a time."""
-        for number, (beginning, ending) in enumerate(pairs):
-            size = self.context if len(ending) <= self.context else max(1, self.context // 2)
-            for at in range(0, len(ending), size):
-                yield number, [*beginning, *ending[:at]], ending[at : at + size]
-
-
-def _row_length(size: int) -> int:
-    return SHORTEST_ROW if size <= SHORTEST_ROW else 1 << (size - 1).bit_length()
-
-
-def _laid_out(rows: list[list[_Tree]], count: int, length: int) -> tuple[Tokens, list[Any]]:
-    """The tokens, and each target's pair, id, row and column."""
-    grid, places = np.zeros((4, count, length), np.int32), []
-    segments = itertools.count(1)
-    for row, trees in enumerate(rows):
-        cells: list[tuple[int, ...]] = []
-        for trunk, endings in trees:
-            shared = next(segments)
-            cells += [(id, position, shared, shared) for position, id in enumerate(trunk)]
-            fork = len(cells) - 1
-            for number, ending in endings:
-                own, columns = (
-                    next(segments),
-                    [fork, *range(len(cells), len(cells) + len(ending) - 1)],
-                )
-                cells += [(id, at, own, shared) for at, id in enumerate(ending[:-1], len(trunk))]
-                places += [(number, id, row, at) for id, at in zip(ending, columns, strict=True)]
-        grid[:, row, : len(cells)] = np.array(cells).T
-    return Tokens(*grid), places
+    def _within_context(self, pairs: Sequence[Pair]) -> Iterator[tuple[int, Ids, Ids]]:
+        """A continuation that is longer than the context is scored half a context at a time."""
+        for index, (prompt, continuation) in enumerate(pairs):
+            fits = len(continuation) <= self.context
+            stride = self.context if fits else max(1, self.context // 2)
+            for start in range(0, len(continuation), stride):
+                yield index, [*prompt, *continuation[:start]], continuation[start : start + stride]
 
 
-def _hidden(model: Transformer, params: Params, tokens: Tokens) -> Array:
+def _row_length(group: _SharedPrefix) -> int:
+    """Long rows round up to a power of two, so that few shapes are compiled."""
+    return SHORTEST_ROW if group.size <= SHORTEST_ROW else 2 ** math.ceil(math.log2(group.size))
+
+
+def _packed_batch(
+    rows: Sequence[list[_SharedPrefix]], batch_size: int, length: int
+) -> tuple[Tokens, list[_Target]]:
+    """Each continuation is a segment of its own, which also attends to its prefix's segment."""
+    fields = np.zeros((4, batch_size, length), np.int32)
+    targets: list[_Target] = []
+    segment_ids = itertools.count(1)
+    for row, groups in enumerate(rows):
+        # Each token's id, position, segment and prefix's segment: the fields of `Tokens`.
+        entries: list[tuple[int, int, int, int]] = []
+        for prefix, continuations in groups:
+            shared = next(segment_ids)
+            entries += [(token, position, shared, shared) for position, token in enumerate(prefix)]
+            prefix_end = len(entries) - 1
+            for index, continuation in continuations:
+                segment, start = next(segment_ids), len(entries)
+                for position, token in enumerate(continuation[:-1], len(prefix)):
+                    entries.append((token, position, segment, shared))
+                columns = [prefix_end, *range(start, len(entries))]
+                for token, column in zip(continuation, columns, strict=True):
+                    targets.append(_Target(index, token, row, column))
+        fields[:, row, : len(entries)] = np.array(entries).T
+    return Tokens(*fields), targets
+
+
+def _hidden_states(model: Transformer, params: Params, tokens: Tokens) -> Array:
     return model.forward(params, tokens)[0]
 
 
-def _judged(model: Transformer, params: Params, hidden: Array, ids: Array) -> tuple[Array, Array]:
+def _score_targets(
+    model: Transformer, params: Params, hidden: Array, targets: Array
+) -> tuple[Array, Array]:
+    """Each target's log-probability, and whether it is the likeliest token."""
     logits = model.logits(params, hidden)
-    picked = jnp.take_along_axis(jax.nn.log_softmax(logits), ids[:, None], axis=1)[:, 0]
-    return picked, logits.argmax(axis=1) != ids
+    picked = jnp.take_along_axis(jax.nn.log_softmax(logits), targets[:, None], axis=1)[:, 0]
+    return picked, logits.argmax(axis=1) == targets

@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -26,6 +25,14 @@ from quillax.model.kernels import PROGRAMS_KEPT
 TOKENS_PER_DEVICE = 2048
 LONGEST_EXTRAPOLATION = 2**14
 
+type Scorable = TokenStream | PackedRows | Iterable[np.ndarray]
+"""Packed rows, or tokens in order with end-of-text between documents."""
+
+
+def perplexity_of(loss: float) -> float:
+    """exp(loss), or infinity where that would overflow."""
+    return math.inf if loss > 700 else math.exp(loss)
+
 
 @dataclass(frozen=True)
 class Score:
@@ -38,7 +45,7 @@ class Score:
 
     @classmethod
     def of(cls, loss: float, bytes_per_token: float, tokens: int) -> "Score":
-        perplexity = math.inf if loss > 700 else math.exp(loss)
+        perplexity = perplexity_of(loss)
         return cls(loss, perplexity, loss / math.log(2) / bytes_per_token, tokens)
 
     @classmethod
@@ -47,8 +54,8 @@ class Score:
         if len(scores) == 1:
             return scores[0]
         loss = np.average([score.loss for score in scores], weights=weights)
-        sizes = [score.loss / math.log(2) / score.bits_per_byte for score in scores]
-        size = np.average(sizes, weights=weights)
+        bytes_per_token = [score.loss / math.log(2) / score.bits_per_byte for score in scores]
+        size = np.average(bytes_per_token, weights=weights)
         return cls.of(float(loss), float(size), sum(score.tokens for score in scores))
 
 
@@ -72,11 +79,11 @@ def window_sizes(model: ModelConfig, context: int | None, stride: int | None) ->
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
-def _jitted_loss(model: Transformer) -> Any:
+def _jitted_loss(model: Transformer) -> Callable[[Params, Batch], tuple[jax.Array, jax.Array]]:
     return model.kernels.jit(model.loss)
 
 
-def totalled(
+def score_batches(
     batches: Iterable[Batch],
     loss: Callable[[Batch], jax.Array],
     tokenizer: Tokenizer,
@@ -84,12 +91,13 @@ def totalled(
 ) -> Score:
     """The score of all the batches' targets, from each batch's summed loss."""
     nats, tokens, size = 0.0, 0, 0
-    pending: Any = 0.0
+    pending: jax.Array | float = 0.0
     for batch in batches:
         targets = batch.targets[batch.targets != UNSCORED]
         check_ids(targets, tokenizer, "The text to score")
-        total = loss(batch)
-        nats, pending = nats + float(pending), total  # One late, so the device never waits.
+        # Each loss is read one batch late, so that the device always has work queued.
+        previous, pending = pending, loss(batch)
+        nats += float(previous)
         tokens += len(targets)
         size += int(tokenizer.byte_lengths[targets].sum())
         report(tokens)
@@ -108,34 +116,36 @@ class Scorer:
         self, model: Transformer, tokenizer: Tokenizer, context: int, rows: int | None = None
     ) -> None:
         self.tokenizer, self.context, self.mesh = tokenizer, context, model.kernels.mesh
-        copies = sharding.shards(self.mesh, "batch") if self.mesh else 1
-        self.rows = copies * (rows or max(1, TOKENS_PER_DEVICE // context))
-        self._loss, self._masks = _jitted_loss(model), not model.config.is_causal
+        replicas = sharding.shards(self.mesh, "batch") if self.mesh else 1
+        self.rows = replicas * (rows or max(1, TOKENS_PER_DEVICE // context))
+        self._loss = _jitted_loss(model)
+        self._is_masked_lm = not model.config.is_causal
 
     def score(
         self,
         params: Params,
-        source: TokenStream | PackedRows | Iterable[np.ndarray],
+        source: Scorable,
         stride: int | None = None,
         report: Callable[[int], None] = lambda _: None,
         most_batches: int | None = None,
     ) -> Score:
-        """`source` is packed rows, or tokens in order with end-of-text between documents."""
         batches = self._batches(source, stride or self.context)
-        return totalled(
+        return score_batches(
             itertools.islice(batches, most_batches),
-            lambda batch: self._loss(params, self._placed(batch))[0],
+            lambda batch: self._loss(params, self._on_devices(batch))[0],
             self.tokenizer,
             report,
         )
 
-    def _batches(self, source: Any, stride: int) -> Iterable[Batch]:
+    def _batches(self, source: Scorable, stride: int) -> Iterable[Batch]:
         if isinstance(source, PackedRows):
             return source.batches(self.rows)
         blocks = source.blocks() if isinstance(source, TokenStream) else source
         end_of_text = self.tokenizer.end_of_text
         batches = scoring_batches(blocks, end_of_text, self.rows, self.context, stride)
-        return itertools.starmap(self._masked, enumerate(batches)) if self._masks else batches
+        return (
+            itertools.starmap(self._masked, enumerate(batches)) if self._is_masked_lm else batches
+        )
 
     def _masked(self, number: int, batch: Batch) -> Batch:
         ids = np.where(batch.targets == UNSCORED, self.tokenizer.end_of_text, batch.targets)
@@ -143,7 +153,7 @@ class Scorer:
         rows = number * self.rows + np.arange(self.rows)
         return masked(batch.tokens._replace(ids=ids), self.tokenizer, rows)
 
-    def _placed(self, batch: Batch) -> Batch:
+    def _on_devices(self, batch: Batch) -> Batch:
         if self.mesh is None:
             return batch
         placed = sharding.named(self.mesh, "batch", "sequence")

@@ -24,15 +24,17 @@ class Candidate:
 
 
 def padded(model: ModelConfig, ids: Sequence[int], source: Sequence[int] | None = None) -> Tokens:
-    """A batch of one row, at a length that few programs need to be compiled for."""
+    """A batch of one row, padded to a round length so that few shapes are compiled."""
     if len(ids) > model.context:
         raise InputError(
             f"The text has {len(ids):,} tokens, but the model's context is {model.context:,}. "
             "Shorten it."
         )
-    row = np.full((2, 1, round_length(len(ids), model.context, SHORTEST_ROW)), PADDING, np.int32)
-    row[:, 0, : len(ids)] = ids, range(len(ids))
-    return Tokens(row[0].clip(0), row[1], source=None if source is None else padded(model, source))
+    shape = 1, round_length(len(ids), model.context, SHORTEST_ROW)
+    row, positions = np.zeros(shape, np.int32), np.full(shape, PADDING, np.int32)
+    row[0, : len(ids)] = ids
+    positions[0, : len(ids)] = range(len(ids))
+    return Tokens(row, positions, source=None if source is None else padded(model, source))
 
 
 def with_masks(tokenizer: Tokenizer, text: str, mask: str) -> list[int]:
@@ -50,16 +52,18 @@ def with_masks(tokenizer: Tokenizer, text: str, mask: str) -> list[int]:
 def likeliest(
     tokenizer: Tokenizer, logits: np.ndarray, top: int, temperature: float = 1.0
 ) -> list[Candidate]:
-    """Of the tokens that can be generated."""
+    """The `top` tokens by softmax(logits / temperature), over those that can be generated."""
     top = Setting("top", Count, None, "").check(top)
     temperature = Setting("temperature", NonNegative, None, "").check(temperature)
     ids = np.flatnonzero(tokenizer.usable)
     ids = ids[np.argsort(-logits[ids], kind="stable")]
-    gaps = logits[ids].astype(float) - logits[ids[0]]
-    with np.errstate(over="ignore"):
-        odds = np.exp(gaps / temperature) if temperature else ids == ids[0]
-
+    if temperature:
+        with np.errstate(over="ignore"):  # A tiny temperature sends the others to -inf.
+            weights = np.exp((logits[ids].astype(float) - logits[ids[0]]) / temperature)
+    else:
+        weights = np.where(ids == ids[0], 1.0, 0.0)
+    probabilities = weights / weights.sum()
     return [
-        Candidate(token, float(logits[token]), share, tokenizer.spelling([token]))
-        for token, share in zip(ids[:top].tolist(), (odds / odds.sum()).tolist(), strict=False)
+        Candidate(token, float(logits[token]), probability, tokenizer.spelling([token]))
+        for token, probability in zip(ids[:top].tolist(), probabilities[:top].tolist(), strict=True)
     ]

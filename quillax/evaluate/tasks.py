@@ -1,6 +1,5 @@
 """Accuracy on multiple-choice and last-word tasks, by lm-eval's definitions."""
 
-import math
 import random
 from collections.abc import Callable, Sequence
 
@@ -10,6 +9,7 @@ import numpy as np
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.evaluate.options import TaskOptions
+from quillax.evaluate.perplexity import perplexity_of
 from quillax.evaluate.task_files import Question
 
 
@@ -28,8 +28,9 @@ class TaskScore(msgspec.Struct, omit_defaults=True):
 
 
 def encoded_pair(tokenizer: Tokenizer, prompt: str, ending: str) -> tuple[list[int], list[int]]:
-    """The ending gets the prompt's trailing blanks, and the tokens that it has after the prompt.
+    """Encode the two as one text, and split the ids, as lm-eval does.
 
+    The prompt's trailing whitespace moves to the ending.
     Where one token would span the two, as in "wor" and "ld", the ending is encoded by itself.
     """
     text = prompt.rstrip()
@@ -43,20 +44,22 @@ def encoded_pair(tokenizer: Tokenizer, prompt: str, ending: str) -> tuple[list[i
 def with_shots(
     questions: Sequence[Question], pool: Sequence[Question], options: TaskOptions
 ) -> list[Question]:
-    """The questions to ask, each after its own draw of solved examples."""
-    rng, asked = random.Random(options.seed), []
-    spare = options.shots > 0 and pool is questions  # In case a question draws itself.
+    """Few-shot prompts: each question after its own sample of solved examples."""
+    rng = random.Random(options.seed)
+    # If the examples come from the task itself, one more is drawn in case it is the question.
+    spare = 1 if options.shots and pool is questions else 0
     if options.shots + spare > len(pool):
         raise InputError(
             f"shots is {options.shots:,}, but there are only {len(pool) - spare:,} examples."
         )
+    prompted = []
     for question in questions[: options.limit]:
         drawn = [each for each in rng.sample(pool, options.shots + spare) if each != question]
         solved = (
             f"{prompt} {choices[answer]}\n\n" for prompt, choices, answer in drawn[: options.shots]
         )
-        asked.append(question._replace(prompt="".join(solved) + question.prompt))
-    return asked
+        prompted.append(question._replace(prompt="".join(solved) + question.prompt))
+    return prompted
 
 
 def score_task(
@@ -68,19 +71,27 @@ def score_task(
     )
     scores, is_greedy = np.array(results).T
     if len(questions[0].choices) == 1:
-        mean, error = _mean(-scores)
-        perplexity = math.inf if mean > 700 else math.exp(mean)
-        spread = error and perplexity * error
-        return TaskScore(len(questions), *_mean(is_greedy), None, None, perplexity, spread)
+        mean, error = _mean_and_stderr(-scores)
+        perplexity = perplexity_of(mean)
+        stderr = None if error is None else perplexity * error  # By the delta method.
+        return TaskScore(
+            len(questions),
+            *_mean_and_stderr(is_greedy),
+            perplexity=perplexity,
+            perplexity_stderr=stderr,
+        )
     plain, normalised = [], []
     edges = np.cumsum([len(question.choices) for question in questions])[:-1]
     for question, own in zip(questions, np.split(scores, edges), strict=True):
         plain.append(own.argmax() == question.answer)
-        normalised.append((own / [*map(len, question.choices)]).argmax() == question.answer)
-    return TaskScore(len(questions), *_mean(np.array(plain)), *_mean(np.array(normalised)))
+        per_character = own / [len(choice) for choice in question.choices]
+        normalised.append(per_character.argmax() == question.answer)
+    return TaskScore(
+        len(questions), *_mean_and_stderr(np.array(plain)), *_mean_and_stderr(np.array(normalised))
+    )
 
 
-def _mean(values: np.ndarray) -> tuple[float, float | None]:
+def _mean_and_stderr(values: np.ndarray) -> tuple[float, float | None]:
     """The mean, and its standard error."""
     error = float(values.std(ddof=1) / len(values) ** 0.5) if len(values) > 1 else None
     return float(values.mean()), error

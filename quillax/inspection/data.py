@@ -23,7 +23,7 @@ SAMPLE_BYTES = 2**24
 
 @dataclass(frozen=True)
 class Density:
-    """How well a tokenizer packs a sample of one source."""
+    """A tokenizer's compression rate on a sample of one source."""
 
     source: str
     characters: int

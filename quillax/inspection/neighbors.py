@@ -15,7 +15,7 @@ _OPERATOR = re.compile(r"\s+([-+\u2212])\s+")
 
 @dataclass(frozen=True)
 class Point:
-    """`x` and `y` are along the two directions in which all the points spread most."""
+    """`x` and `y` are along the points' first two principal components."""
 
     token_ids: list[int]
     similarity: float
@@ -43,24 +43,30 @@ def neighbors(lm: LanguageModel, expression: str, top: int = 10) -> Neighborhood
     vectors = _unit(np.array([table[ids].mean(axis=0) for ids in terms]))
     total = _unit(signs @ vectors).astype(np.float32)
 
-    given, nearest = {word.casefold() for word in words}, list[list[int]]()
+    given = {word.casefold() for word in words}
+    nearest: list[int] = []
     for token in np.argsort(-table @ total, kind="stable").tolist():
         if tokenizer.tokens[token] and tokenizer.decode([token]).strip().casefold() not in given:
-            nearest.append([token])
+            nearest.append(token)
         if len(nearest) == top:
             break
 
-    vectors = np.concatenate([vectors, table[[ids[0] for ids in nearest]]])
-    left, lengths, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
-    rows = zip(terms + nearest, (vectors @ total).tolist(), (left * lengths).tolist(), strict=True)
-    points = [
-        Point(ids, cos, at[0], sum(at[1:2]), tokenizer.spelling(ids)) for ids, cos, at in rows
-    ]
+    labels = terms + [[token] for token in nearest]
+    vectors = np.concatenate([vectors, table[nearest]])
+    rows = zip(labels, (vectors @ total).tolist(), _pca_2d(vectors).tolist(), strict=True)
+    points = [Point(ids, cosine, x, y, tokenizer.spelling(ids)) for ids, cosine, (x, y) in rows]
     return Neighborhood(points[: len(terms)], points[len(terms) :])
 
 
+def _pca_2d(vectors: np.ndarray) -> np.ndarray:
+    """Coordinates on the first two principal components, with zeros if there is only one."""
+    left, singular_values, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
+    coordinates = (left * singular_values)[:, :2]
+    return np.pad(coordinates, ((0, 0), (0, 2 - coordinates.shape[1])))
+
+
 def _ids(tokenizer: Tokenizer, word: str) -> list[int]:
-    """As it stands inside a sentence, unless the space there would cost a token."""
+    """The word with its leading space, as in a sentence, unless that takes more tokens."""
     return min((tokenizer.encode(each, continues=True) for each in (f" {word}", word)), key=len)
 
 

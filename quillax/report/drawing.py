@@ -1,6 +1,7 @@
 """Figures as SVG, PDF or PNG."""
 
 import io
+import re
 import warnings
 from typing import Any
 
@@ -27,6 +28,7 @@ def drawn(figure: Figure, format: str) -> bytes:
     try:
         import matplotlib.figure
         import matplotlib.ticker
+        from matplotlib.axis import Axis
     except ImportError:
         raise missing_extra("A report", "report") from None
 
@@ -37,49 +39,52 @@ def drawn(figure: Figure, format: str) -> bytes:
         axes = canvas.add_subplot(title=figure.title, xlabel=figure.x_label, ylabel=figure.y_label)
         axes.set(xscale="log", yscale="log" if figure.log_y else "linear")
         axes.grid(alpha=0.25)
-        for axis in [axes.xaxis, axes.yaxis][: 1 + figure.log_y]:
-            steps = (1, 2, 3, 5) if axis is axes.yaxis else (1, 3)
-            axis.set_major_locator(
-                matplotlib.ticker.LogLocator(subs=steps if _is_narrow(figure) else (1,))
-            )
-            axis.set_major_formatter(
-                lambda value, _: f"{value:.{4 if value < 1e4 else 3}g}".replace("e+0", "e").replace(
-                    "e+", "e"
-                )
-            )
+        log_axes: list[tuple[Axis, tuple[int, ...]]] = [(axes.xaxis, (1, 3))]
+        if figure.log_y:
+            log_axes.append((axes.yaxis, (1, 2, 3, 5)))
+        for axis, multiples in log_axes:
+            ticks_per_decade = multiples if _is_narrow(figure) else (1,)
+            axis.set_major_locator(matplotlib.ticker.LogLocator(subs=ticks_per_decade))
+            axis.set_major_formatter(_tick_label)
             axis.set_minor_formatter(matplotlib.ticker.NullFormatter())
         handles = _plot(axes, figure)
         if len(handles) <= MAX_LEGEND:
             place: Any = {"loc": "upper left", "bbox_to_anchor": (1.02, 1)}
             axes.legend(handles.values(), handles, fontsize="small", frameon=False, **place)
         undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(format)
-        canvas.savefig(
-            out := io.BytesIO(), format=format, dpi=200, bbox_inches="tight", metadata=undated
-        )
+        out = io.BytesIO()
+        canvas.savefig(out, format=format, dpi=200, bbox_inches="tight", metadata=undated)
     return out.getvalue()
 
 
+def _tick_label(value: float, _position: float) -> str:
+    """As in 2500 and 3e6."""
+    digits = 4 if value < 1e4 else 3
+    return re.sub(r"e\+0?", "e", f"{value:.{digits}g}")
+
+
 def _is_narrow(figure: Figure) -> bool:
-    return max(max(each.x) for each in figure.series) < 1e4 * min(
-        min(each.x) for each in figure.series
-    )
+    """Whether the x axis spans less than four decades."""
+    lowest = min(min(series.x) for series in figure.series)
+    highest = max(max(series.x) for series in figure.series)
+    return highest < 1e4 * lowest
 
 
 def _plot(axes: Any, figure: Figure) -> dict[str, Any]:
-    """Returns each label's first mark."""
+    """Draw each series, and return a legend handle for each label."""
     handles: dict[str, Any] = {}
     numbers = {label: n for n, label in enumerate(dict.fromkeys(s.label for s in figure.series))}
     for series in figure.series:
-        turn, place = divmod(numbers[series.label], len(COLOURS))
-        style = {"color": COLOURS[place]}
+        cycle, colour = divmod(numbers[series.label], len(COLOURS))
+        style = {"color": COLOURS[colour]}
         if series.kind == "band":
             axes.fill_between(series.x, series.y, series.y_high, alpha=0.2, linewidth=0, **style)
             continue
         shape = {
-            "line": {"linestyle": DASHES[turn % len(DASHES)], "linewidth": 1.3},
+            "line": {"linestyle": DASHES[cycle % len(DASHES)], "linewidth": 1.3},
             "points": {
                 "linestyle": "",
-                "marker": MARKERS[(place + turn) % len(MARKERS)],
+                "marker": MARKERS[(colour + cycle) % len(MARKERS)],
                 "markersize": 4,
             },
             "minimum": {"linestyle": "", "marker": "*", "markersize": 12, "fillstyle": "none"},

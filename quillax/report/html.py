@@ -1,4 +1,4 @@
-"""Pages that stand alone, and in which users' text stays text."""
+"""Self-contained HTML pages, with users' text escaped."""
 
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,17 @@ _SIGNATURE = b'<meta name="generator" content="Quillax">'
 
 
 def page_path(out: PathLike) -> UPath:
-    """A page replaces nothing but another of ours."""
-    with reading(target := as_path(out)):
-        if target.is_dir() or (
-            target.exists() and _SIGNATURE not in (target.fs.head(target.path) or _SIGNATURE)
-        ):
+    """Where to write a page. It refuses to overwrite anything but an earlier report."""
+    target = as_path(out)
+    with reading(target):
+        if target.is_dir() or (target.exists() and not _is_empty_or_report(target)):
             raise InputError(f"{target} is not an earlier report. Name a new file.")
     return target
+
+
+def _is_empty_or_report(path: UPath) -> bool:
+    start = path.fs.head(path.path)
+    return not start or _SIGNATURE in start
 
 
 def write_page(path: UPath, template: str, **values: Any) -> None:
@@ -35,4 +39,6 @@ def write_page(path: UPath, template: str, **values: Any) -> None:
 def _readable(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.4g}"
-    return "" if value is None else f"{value:,}" if type(value) is int else value
+    if type(value) is int:
+        return f"{value:,}"
+    return "" if value is None else value

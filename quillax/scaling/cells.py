@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from quillax.config import Config
 from quillax.errors import InputError
@@ -18,13 +18,14 @@ from quillax.train.plan import count_steps
 Layer = Mapping[str, Any]
 
 MAX_CELLS = 10_000
-SIZES_PER_BUDGET, TOKENS_PER_PARAMETER = 5, 20
+SIZES_PER_BUDGET = 5
+TOKENS_PER_PARAMETER = 20  # Chinchilla's ratio.
 FEWEST_STEPS = 20
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One run. A cooldown leaves the run that is its trunk at `branch_step`."""
+    """One run. A cooldown branches from the longest run, its trunk, at `branch_step`."""
 
     changes: dict[str, Any]
     config: Config
@@ -41,7 +42,7 @@ class Cell:
 
 
 def _shortest(value: Any) -> str:
-    """One spelling for each number."""
+    """The shortest spelling of a value, so that 1e6, 1000000 and "1e6" name one folder."""
     try:
         number = float(value) if not isinstance(value, bool) else math.nan
     except TypeError, ValueError:
@@ -77,13 +78,31 @@ def as_layer(changes: Mapping[str, Any]) -> Layer:
 
 
 def make_cell(base: Config, settings: Sequence[Layer], changes: dict[str, Any]) -> Cell:
-    """A cell's own changes come last, except that the user's settings outrank its size dial."""
+    """A cell's own changes come last, except that the user's settings override its `model.size`."""
     dial = {key: value for key, value in changes.items() if key == "model.size"}
     rest = {key: value for key, value in changes.items() if key not in dial}
     config = base.updated(as_layer(dial), *settings, as_layer(rest))
     if dial and config.model.width != shape_for(dial["model.size"])["width"]:
         raise InputError("This sweep chooses the widths. To name them, use --grid model.size=A,B.")
     return Cell(changes, config)
+
+
+class _Candidate(NamedTuple):
+    """One size that an IsoFLOP budget could be spent on."""
+
+    cell: Cell
+    steps: float
+    log_excess: float
+    """log(tokens per parameter / TOKENS_PER_PARAMETER). Below 0, the model is undertrained."""
+
+    @classmethod
+    def of(cls, cell: Cell, flops: float, vocab_size: int) -> "_Candidate":
+        config = cell.config
+        model, is_frozen = _model(config, vocab_size), config.optimizer.freeze_embeddings
+        token_flops = flops_per_token(model, config.row_length, freeze_embeddings=is_frozen)
+        tokens, parameters = flops / token_flops, token_flops / 6
+        steps = tokens / (config.train.batch_size * config.row_length)
+        return cls(cell, steps, math.log(tokens / parameters / TOKENS_PER_PARAMETER))
 
 
 def isoflop_cells(
@@ -97,23 +116,17 @@ def isoflop_cells(
     if "model.size" in changes:
         yield at(changes["model.size"])
         return
-    cells = []
+    candidates: list[_Candidate] = []
     for size in LADDER:
-        config = (cell := at(size)).config
-        model, is_frozen = _model(config, vocab_size), config.optimizer.freeze_embeddings
-        cost = flops_per_token(model, config.row_length, freeze_embeddings=is_frozen)
-        cells.append(
-            (cell, math.log(flops / cost / (cost / 6) / TOKENS_PER_PARAMETER), flops / cost)
-        )
-        if len(cells) >= SIZES_PER_BUDGET and cells[-SIZES_PER_BUDGET // 2][1] < 0:
+        candidates.append(_Candidate.of(at(size), flops, vocab_size))
+        # Stop once enough sizes are too large for the budget to centre the range on the best.
+        too_large = [each for each in candidates if each.log_excess < 0]
+        if len(candidates) >= SIZES_PER_BUDGET and len(too_large) > SIZES_PER_BUDGET // 2:
             break
-    middle = min(range(len(cells)), key=lambda number: abs(cells[number][1]))
-    chosen = cells[max(0, middle - SIZES_PER_BUDGET // 2) :][:SIZES_PER_BUDGET]
-    usable = [
-        cell
-        for cell, _, tokens in chosen
-        if tokens >= FEWEST_STEPS * cell.config.train.batch_size * cell.config.row_length
-    ]
+    middle = min(range(len(candidates)), key=lambda index: abs(candidates[index].log_excess))
+    first = max(0, middle - SIZES_PER_BUDGET // 2)
+    chosen = candidates[first : first + SIZES_PER_BUDGET]
+    usable = [each.cell for each in chosen if each.steps >= FEWEST_STEPS]
     if len(usable) < 3:
         raise InputError(
             f"{flops:g} FLOPs is too little: fewer than three sizes get {FEWEST_STEPS} steps. "
@@ -123,27 +136,29 @@ def isoflop_cells(
 
 
 def with_cooldowns(cell: Cell, budgets: Sequence[float], vocab_size: int) -> list[Cell]:
-    """A run for each budget of tokens. The last is the trunk, which the others leave to cool down.
+    """A run for each budget of tokens. The last is the trunk, from which the others branch.
 
     They warm up in as many steps as it does, so each equals a run of its own from the start.
     """
     if cell.config.optimizer.schedule != "wsd":
-        raise InputError("Cooldowns need --optimizer.schedule wsd, whose rate holds still.")
+        raise InputError("Cooldowns need --optimizer.schedule wsd, which has a constant phase.")
     configs = [cell.config.updated({"train": {"tokens": each}}) for each in sorted(set(budgets))]
     steps = [count_steps(each, _model(each, vocab_size), []) for each in configs]
-    schedule, cells = cell.config.optimizer, list[Cell]()
+    schedule = cell.config.optimizer
+    cells: list[Cell] = []
     warmup = schedule.warmup * steps[-1]
-    for config, own in zip(configs, steps, strict=True):
-        fork = min(own - 1, math.floor(own * (1 - schedule.decay)))
-        if config is not configs[-1]:
+    for config, run_steps in zip(configs, steps, strict=True):
+        fork = min(run_steps - 1, math.floor(run_steps * (1 - schedule.decay)))
+        is_trunk = config is configs[-1]
+        if not is_trunk:
             if fork < max(1, warmup):
                 raise InputError(
                     f"A cooldown at {config.train.tokens:,} tokens would start before the warmup "
                     "ends. Raise it, or lower --optimizer.warmup or --optimizer.decay."
                 )
-            config = config.updated({"optimizer": {"warmup": warmup / own}})
+            config = config.updated({"optimizer": {"warmup": warmup / run_steps}})
         changes = cell.changes | {"train.tokens": config.train.tokens}
-        cells.append(Cell(changes, config, fork if len(cells) < len(configs) - 1 else None))
+        cells.append(Cell(changes, config, None if is_trunk else fork))
     return cells
 
 

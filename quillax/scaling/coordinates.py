@@ -1,4 +1,4 @@
-"""The coordinate check (Yang et al. 2022): a few steps change activations as much at any width."""
+"""The coordinate check of muP (Yang et al. 2022): does an update do as much at any width?"""
 
 import functools
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ from quillax.errors import InputError
 from quillax.sizes import LADDER, shape_for
 
 
-class Size(NamedTuple):
+class SizeCost(NamedTuple):
     width: int
     parameters: int
     """Those in matmuls."""
@@ -27,7 +27,9 @@ def matmul_parameters(model: ModelConfig, tokenizer_size: int) -> int:
     return model.layers * layer + (model.vocab_size or tokenizer_size + mask_tokens) * model.width
 
 
-def dialled_sizes(models: Sequence[ModelConfig], tokenizer_size: int, length: int) -> list[Size]:
+def dialled_sizes(
+    models: Sequence[ModelConfig], tokenizer_size: int, length: int
+) -> list[SizeCost]:
     """Each size, with the settings that these models share, if they follow the dial."""
     if any(model.width % 8 for model in models):
         return []
@@ -46,7 +48,9 @@ def dialled_sizes(models: Sequence[ModelConfig], tokenizer_size: int, length: in
         with contextlib.suppress(InputError):  # A fixed count of heads does not suit every width.
             model = dataclasses.replace(models[0], **shape_for(width) | fixed)
             parameters = matmul_parameters(model, tokenizer_size)
-            sizes.append(Size(width, parameters, 6 * parameters + model.attention_flops(length)))
+            sizes.append(
+                SizeCost(width, parameters, 6 * parameters + model.attention_flops(length))
+            )
     return sizes
 
 

@@ -27,7 +27,7 @@ class Prediction:
     loss: float
     intervals: dict[str, list[float]]
     size: int | None
-    """The best `model.size`, if the runs followed that dial."""
+    """The best `model.size`, if the runs' shapes came from that setting."""
     isoflop_parameters: float | None
     optimal_parameters: float
     """Where the law has its minimum, whether or not any size is there."""
@@ -74,18 +74,7 @@ def fit(source: PathLike, predict: float | None = None, bootstrap: int = BOOTSTR
 
 def described(points: Points, law: Law, resampled: list[Law], budget: float | None = None) -> Fit:
     curves, warnings = isoflop.curves(points), list(points.warnings)
-    middle = np.exp(np.log([points.parameters, points.tokens]).mean(axis=1))
-    for number, (name, values) in enumerate(
-        {"size": points.parameters, "tokens": points.tokens}.items()
-    ):
-        ends = np.tile(middle[:, None], 2)
-        ends[number] = values.min(), values.max()
-        if -np.diff(np.log(law.loss(*ends))) < 1e-3:
-            raise InputError(f"In these runs the loss does not fall with {name}, so no law fits.")
-        if not 1.01 * EXPONENTS[0] < law[3 + number] < 0.99 * EXPONENTS[1]:
-            warnings.append(
-                f"The exponent for {name} is at its limit. Try a wider range of {name}."
-            )
+    warnings += _check_exponents(points, law)
     if edges := [f"{curve.flops:.3g}" for curve in curves if curve.is_at_edge]:
         warnings.append(f"At {', '.join(edges)} FLOPs the best size is on the edge of those tried.")
     if budget and budget > 100 * points.flops.max():
@@ -106,11 +95,31 @@ def described(points: Points, law: Law, resampled: list[Law], budget: float | No
         len(points.loss),
         _held_out(points),
         curves,
-        sizes and sizes[1],
+        sizes[1] if sizes else None,
         prediction,
         points.counting,
         warnings,
     )
+
+
+def _check_exponents(points: Points, law: Law) -> list[str]:
+    """Refuse a law that is flat in size or in tokens, and warn of an exponent at its bound."""
+    # Each variable goes over its range while the other stays at its geometric mean.
+    mean_size, mean_tokens = np.exp(np.log([points.parameters, points.tokens]).mean(axis=1))
+    variables = [
+        ("size", law.alpha, law.loss(points.parameters, mean_tokens)),
+        ("tokens", law.beta, law.loss(mean_size, points.tokens)),
+    ]
+    lowest, highest = EXPONENTS
+    warnings = []
+    for name, exponent, losses in variables:
+        if np.log(losses.max() / losses.min()) < 1e-3:
+            raise InputError(f"In these runs the loss does not fall with {name}, so no law fits.")
+        if not 1.01 * lowest < exponent < 0.99 * highest:
+            warnings.append(
+                f"The exponent for {name} is at its limit. Try a wider range of {name}."
+            )
+    return warnings
 
 
 def _prediction(
@@ -149,8 +158,13 @@ def frontier(points: Points, laws: Sequence[Law], flops: float) -> np.ndarray:
 
 
 def _best_of(parameters: np.ndarray, tokens: np.ndarray, laws: Sequence[Law]) -> np.ndarray:
-    losses = (law.loss(parameters, tokens) for law in laws)
-    return np.array([(parameters[at := each.argmin()], tokens[at], each[at]) for each in losses])
+    """For each law, the parameters, tokens and loss of the best of these candidates."""
+    rows = []
+    for law in laws:
+        losses = law.loss(parameters, tokens)
+        best = losses.argmin()
+        rows.append((parameters[best], tokens[best], losses[best]))
+    return np.array(rows)
 
 
 def _intervals(names: Sequence[str], samples: np.ndarray) -> dict[str, list[float]]:

@@ -27,17 +27,16 @@ class Law(NamedTuple):
 
 def check_determined(parameters: np.ndarray, tokens: np.ndarray) -> None:
     logs = np.log([parameters, tokens])
-    rounded = np.round(logs / 0.02)
+    rounded = np.round(logs / 0.02)  # Values within about 2% count as one.
     points, sizes, budgets = (len(np.unique(each, axis=0)) for each in (rounded.T, *rounded))
     if points < FEWEST_POINTS or min(sizes, budgets) < 3:
         raise InputError(
             f"A fit needs {FEWEST_POINTS} different runs, with 3 sizes and 3 numbers of tokens. "
             f"There are {points}, with {sizes} and {budgets}."
         )
-    if (
-        np.linalg.svd(logs - logs.mean(axis=1, keepdims=True), compute_uv=False)[1]
-        < 0.03 * len(tokens) ** 0.5
-    ):
+    # The smaller singular value is the runs' spread off one line in log-log space.
+    _, off_line = np.linalg.svd(logs - logs.mean(axis=1, keepdims=True), compute_uv=False)
+    if off_line < 0.03 * len(tokens) ** 0.5:
         raise InputError(
             "In these runs the size decides the tokens, as with one budget or one ratio, so their "
             "effects cannot be told apart. Add runs off that line."
@@ -45,18 +44,21 @@ def check_determined(parameters: np.ndarray, tokens: np.ndarray) -> None:
 
 
 class Fitter:
-    """Works on centred logarithms, where the five constants are of like size and less tangled."""
+    """Works on centred logarithms, where the five constants are better conditioned."""
 
     def __init__(self, parameters: np.ndarray, tokens: np.ndarray, loss: np.ndarray) -> None:
         check_determined(parameters, tokens)
         logs = np.log([parameters, tokens, loss])
         self._centre = logs.mean(axis=1)
         self._logs = logs - self._centre[:, None]
-        starts = itertools.product((0.05, 0.5, 0.85), (0.2, 0.8), (0.2, 0.8))
+        starts = []
+        for irreducible, alpha, beta in itertools.product(
+            (0.05, 0.5, 0.85), (0.2, 0.8), (0.2, 0.8)
+        ):
+            log_scale = np.log((1 - irreducible) / 2)  # The two terms share the rest of the loss.
+            starts.append([irreducible, log_scale, log_scale, alpha, beta])
         with _one_thread():
-            fits = [
-                self._solve([e, *[np.log((1 - e) / 2)] * 2, a, b], self._logs) for e, a, b in starts
-            ]
+            fits = [self._solve(start, self._logs) for start in starts]
         self._best = min(fits, key=lambda result: result.fun).x
 
     @property
@@ -64,9 +66,10 @@ class Fitter:
         return self._law(self._best)
 
     def resampled(self, count: int) -> list[Law]:
-        """Fits to runs drawn with replacement."""
+        """Bootstrap: laws fitted to runs drawn with replacement."""
         runs = self._logs.shape[1]
-        rng, laws = np.random.default_rng(0), list[Law]()
+        rng = np.random.default_rng(0)
+        laws: list[Law] = []
         with _one_thread(), progress("fitting", count) as report:
             for _ in range(count):
                 drawn = self._logs[:, rng.integers(runs, size=runs)]
@@ -97,11 +100,16 @@ def _one_thread() -> threadpool_limits:
 
 
 def _huber(x: np.ndarray, logs: np.ndarray) -> tuple[float, np.ndarray]:
-    """The summed loss over delta, and its gradient."""
+    """The summed Huber loss divided by its delta, and its gradient.
+
+    `x` is (E, log A, log B, alpha, beta), and `logs` holds the runs' log N, log D and log L.
+    """
     terms = np.exp(x[1:3, None] - x[3:, None] * logs[:2])
     predicted = x[0] + terms[0] + terms[1]
     residual = np.log(predicted) - logs[2]
     clipped = residual.clip(-HUBER_DELTA, HUBER_DELTA)
-    slope = clipped / (HUBER_DELTA * predicted)
-    gradient = np.concatenate([[slope.sum()], terms @ slope, -(terms * logs[:2]) @ slope])
+    d_predicted = clipped / (HUBER_DELTA * predicted)  # The gradient with respect to `predicted`.
+    gradient = np.concatenate(
+        [[d_predicted.sum()], terms @ d_predicted, -(terms * logs[:2]) @ d_predicted]
+    )
     return clipped @ (residual - clipped / 2) / HUBER_DELTA, gradient

@@ -7,7 +7,7 @@ import numpy as np
 
 from quillax.errors import InputError
 from quillax.files import PathLike, as_path, reading
-from quillax.scaling.dial import Size, dialled_sizes, matmul_parameters
+from quillax.scaling.dial import SizeCost, dialled_sizes, matmul_parameters
 from quillax.scaling.runs import Summary, differing, read_runs
 from quillax.scaling.scoring import comparable_scores
 from quillax.scaling.spreadsheets import read_columns
@@ -29,16 +29,16 @@ class Points:
     flops: np.ndarray
     counting: str
     warnings: list[str]
-    sizes: list[Size] = field(default_factory=list)
-    """What `model.size` can give, if the runs follow that dial."""
+    sizes: list[SizeCost] = field(default_factory=list)
+    """What `model.size` can give, if the runs' shapes came from that setting."""
 
     def trend(self, values: np.ndarray, parameters: np.ndarray) -> np.ndarray:
-        """What these would be at other sizes, by a power law through the runs."""
+        """Extrapolate one value per run to other sizes, by a power law in the parameters."""
         line = np.polyfit(np.log(self.parameters), np.log(values), 1)
         return np.exp(np.polyval(line, np.log(parameters)))
 
     def tokens_for(self, flops: float, parameters: np.ndarray) -> np.ndarray:
-        """What is not 6N a token, which is attention, grows more slowly than N."""
+        """The tokens that a budget buys at each size: 6N FLOPs each, plus attention's."""
         attention = self.flops / self.tokens - 6 * self.parameters
         is_counted = bool(np.all(attention > 1e-6 * self.parameters))
         return flops / (6 * parameters + (self.trend(attention, parameters) if is_counted else 0))

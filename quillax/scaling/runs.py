@@ -1,4 +1,4 @@
-"""What runs have come to, read without their weights. This module does not import JAX."""
+"""Runs' settings and results, read without their weights. This module does not import JAX."""
 
 import os
 from collections.abc import Sequence
@@ -62,7 +62,12 @@ def read_runs(locations: PathLike | Sequence[PathLike]) -> list[Summary]:
 
     def summary(name: str, folder: RunFolder) -> Summary:
         result = folder.result()
-        status = "finished" if result else "diverged" if folder.divergence() else "unfinished"
+        if result:
+            status = "finished"
+        elif folder.divergence():
+            status = "diverged"
+        else:
+            status = "unfinished"
         return Summary(os.path.relpath(name, shared), folder, *folder.settings(), result, status)
 
     return [summary(name, RunFolder(path)) for name, path in paths.items()]

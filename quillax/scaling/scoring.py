@@ -16,7 +16,7 @@ Row = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Score:
+class RunScore:
     """How one run's rows of metrics become a loss that others' can be compared with."""
 
     metric: str
@@ -55,7 +55,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Scores:
-    by_run: dict[str, Score]
+    by_run: dict[str, RunScore]
     metric: str
     notes: list[str]
     """How these differ from the losses that the runs reported. Empty if they do not."""
@@ -94,7 +94,7 @@ def comparable_scores(runs: Sequence[Summary]) -> Scores:
         is_agreed = len(mixtures[sources]) == 1
         weights = own if is_agreed else dict.fromkeys(sorted(sources), 1 / len(sources))
         objective = "" if has_one_objective else run.config.model.architecture
-        by_run[run.name] = Score(metric, list(own), weights, objective, row)
+        by_run[run.name] = RunScore(metric, list(own), weights, objective, row)
         is_reweighted |= not is_agreed
 
     notes = []
@@ -159,21 +159,26 @@ class _Names:
             return {self._name(run, self._short(data.validation), fingerprint, None): 1.0}
 
         paths, shares = [*map(self._short, data.paths)], [round(x, 12) for x in data.shares]
-        marks = history.source_fingerprints
-        held_marks = history.data_fingerprint.split()[len(marks) :]
-        if len(held_marks) == len(marks):  # Each source came with held-out text of its own.
-            marks = [*map(" ".join, zip(marks, held_marks, strict=True))]
+        fingerprints = history.source_fingerprints
+        validation_fingerprints = history.data_fingerprint.split()[len(fingerprints) :]
+        if len(validation_fingerprints) == len(
+            fingerprints
+        ):  # Each source came with held-out text of its own.
+            fingerprints = [*map(" ".join, zip(fingerprints, validation_fingerprints, strict=True))]
         by_source = last_row.get(f"{metric}_by_source") or {}
         has_each = len(by_source) == len(shares) or not run.result
-        if len(shares) > 1 and has_each and len(marks) == len(shares):
-            sources = zip(paths, marks, shares, strict=True)
-            return {self._name(run, path, mark, data.validation): x for path, mark, x in sources}
+        if len(shares) > 1 and has_each and len(fingerprints) == len(shares):
+            sources = zip(paths, fingerprints, shares, strict=True)
+            return {
+                self._name(run, path, fingerprint, data.validation): weight
+                for path, fingerprint, weight in sources
+            }
         if len(shares) > 1:  # Only the whole mixture's loss is known.
             label = " + ".join(f"{x:.3g} {path}" for x, path in zip(shares, paths, strict=True))
             fingerprint = f"{history.data_fingerprint} {shares}"
         else:
             label = ", ".join(paths[:1]) + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
-            fingerprint = " ".join(marks) or history.data_fingerprint
+            fingerprint = " ".join(fingerprints) or history.data_fingerprint
         return {self._name(run, label, fingerprint, data.validation): 1.0}
 
     def _name(self, run: Summary, label: str, fingerprint: str, fraction: float | None) -> str:

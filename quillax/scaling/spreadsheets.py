@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,33 +30,26 @@ def read_columns(path: PathLike, names: Sequence[str]) -> np.ndarray:
     except csv.Error as error:
         raise InputError(f"{name} is not valid CSV: {error}.") from None
     mark = "," if any("," in cells[-1] for _, cells in rows) else "."
-    return (
-        np.array(
-            [
-                [
-                    _number(cell, mark, f"{name}, line {line}: {key}")
-                    for key, cell in zip(names, cells, strict=True)
-                ]
-                for line, cells in rows
-            ]
-        )
-        .reshape(-1, len(names))
-        .T
-    )
+    table = np.empty((len(names), len(rows)))
+    for row, (line, cells) in enumerate(rows):
+        for column, key in enumerate(names):
+            table[column, row] = _number(cells[column], mark, f"{name}, line {line}: {key}")
+    return table
 
 
 def _rows(text: str, names: Sequence[str], name: str) -> list[tuple[int, list[str]]]:
+    """Each row's line number and named cells. Titles may come before the header."""
     for delimiter in ",;\t":
         reader = csv.reader(
             io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
         )
-        for _, cells in zip(range(TITLE_ROWS), reader, strict=False):
-            header = [cell.strip().lower() for cell in cells]
+        for candidate in itertools.islice(reader, TITLE_ROWS):
+            header = [cell.strip().lower() for cell in candidate]
             if not set(names) <= set(header):
                 continue
             if twice := [each for each in names if header.count(each) > 1]:
                 raise InputError(f"{name} has two columns named {twice[0]}.")
-            places, rows = [header.index(each) for each in names], []
+            columns, rows = [header.index(each) for each in names], []
             for row in reader:
                 if any(cell.strip() for cell in row[len(header) :]):
                     raise InputError(
@@ -63,9 +57,8 @@ def _rows(text: str, names: Sequence[str], name: str) -> list[tuple[int, list[st
                         f"numbers that have a {delimiter!r} in quotes."
                     )
                 if any(cell.strip() for cell in row):
-                    rows.append(
-                        (reader.line_num, [[*row, *[""] * len(header)][at] for at in places])
-                    )
+                    cells = [row[column] if column < len(row) else "" for column in columns]
+                    rows.append((reader.line_num, cells))
             return rows
     first = "".join(text.lstrip().splitlines()[:1])
     raise InputError(f"{name} needs the columns {', '.join(names)}, but begins {first!r:.200}.")
@@ -94,7 +87,10 @@ def as_csv(rows: Iterable[Mapping[str, Any]]) -> str:
         is_formula = isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value)
         return f"'{value}" if is_formula else value
 
-    writer = csv.writer(out := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+    out = io.StringIO()
+    writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC)
     for number, row in enumerate(rows):
-        writer.writerows([row.keys()] * (number == 0) + [[*map(safe, row.values())]])
+        if number == 0:
+            writer.writerow(row.keys())
+        writer.writerow(map(safe, row.values()))
     return out.getvalue()

@@ -77,13 +77,13 @@ class Sweep:
         for index, task in enumerate(self.tasks):
             for cell in task:
                 cost = self._cost(cell, task[-1])
-                own = 1 - (cell.branch_step or 0) / cost.steps
+                unshared = 1 - (cell.branch_step or 0) / cost.steps
                 sizes = {"parameters": cost.parameters, "steps": cost.steps, "tokens": cost.tokens}
                 epochs = cost.epochs and max(cost.epochs.values())
                 rows.append(
                     {"index": index, "name": cell.name}
                     | sizes
-                    | {"flops": cost.flops * own, "epochs": epochs}
+                    | {"flops": cost.flops * unshared, "epochs": epochs}
                 )
         return rows
 
@@ -97,10 +97,11 @@ class Sweep:
         chosen = list(enumerate(self.tasks)) if index is None else [(index, self.tasks[index])]
         folder = as_path(self.folder)
         claim_folder(folder, SWEEP_MARKER, "the sweep")
-        for cell in (cell for _, task in chosen for cell in task):
+        runs = [cell for _, task in chosen for cell in task]
+        for cell in runs:
             if earlier := RunFolder(self._path(cell)).existing_run():
                 resume.continued(cell.config, earlier)
-        if not chosen[0][1][0].config.data.paths:
+        if not runs[0].config.data.paths:
             raise InputError("No data was given. Name some text with --data.")
         with writing(folder):
             mark_folder(folder / SWEEP_MARKER)
@@ -110,15 +111,13 @@ class Sweep:
         for number, task in chosen:
             for cell in task:
                 _bound_jax_caches(shapes, cell.config)
-                log.info(
-                    f"Run {len(rows) + 1} of {sum(len(each) for _, each in chosen)}: {cell.name}"
-                )
+                log.info(f"Run {len(rows) + 1} of {len(runs)}: {cell.name}")
                 outcome = self._train(cell, task[-1], tune_process=tune_process)
                 rows.append({"index": number, "name": cell.name} | outcome)
         if "data.weights" in self.grid:
             rows = with_comparable_losses(rows, folder)
-        every = dict.fromkeys(key for row in rows for key in row)
-        return [every | row for row in rows]
+        blank = dict.fromkeys(key for row in rows for key in row)
+        return [blank | row for row in rows]
 
     def _cost(self, cell: Cell, trunk: Cell) -> Estimate:
         # Until its trunk reaches the fork, a cooldown is costed as the run that it equals.
@@ -130,14 +129,13 @@ class Sweep:
 
     def _train(self, cell: Cell, trunk: Cell, *, tune_process: bool) -> Row:
         folder, source = RunFolder(self._path(cell)), RunFolder(self._path(trunk))
-        row: Row = dict.fromkeys(
-            ("status", "parameters", "tokens", "val_loss", "val_bits_per_byte")
-        )
+        columns = "parameters", "tokens", "val_loss", "val_bits_per_byte"
+        diverged: Row = {"status": "diverged"} | dict.fromkeys(columns)
         needs_trunk = cell.branch_step and not (
             folder.saved_steps() or cell.branch_step in source.saved_steps()
         )
         if folder.divergence() or (needs_trunk and source.divergence()):
-            return row | {"status": "diverged"}
+            return diverged
         try:
             if needs_trunk:
                 trainer = Trainer(trunk.config, source.path, cluster=_ALONE)
@@ -147,9 +145,9 @@ class Sweep:
             result = trainer.fit(tune_process=tune_process)
         except DivergedError as error:
             log.warning(str(error).partition("\n")[0])
-            return row | {"status": "diverged"}
+            return diverged
         by_context = {f"at_{n}": loss for n, loss in (result.val_loss_by_context or {}).items()}
-        return {key: getattr(result, key, "finished") for key in row} | by_context
+        return {"status": "finished"} | {key: getattr(result, key) for key in columns} | by_context
 
     def _path(self, cell: Cell) -> UPath:
         return as_path(self.folder) / cell.name

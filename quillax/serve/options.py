@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import re
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -27,9 +28,8 @@ class ServeOptions(Settings):
     max_body_bytes: Count = setting(2**22, "Largest request. Past it, 413.")
 
     def validate(self) -> None:
-        if self.api_key is not None and not (
-            self.api_key.isascii() and self.api_key.split() == [self.api_key]
-        ):
+        key = self.api_key
+        if key is not None and not (key.isascii() and re.fullmatch(r"\S+", key)):
             raise InputError("api-key must be ASCII, with no blanks, and not empty.")
         if not self.api_key and not is_loopback(self.host):
             raise InputError(

@@ -14,7 +14,7 @@ _IGNORED = (
     "model user metadata store service_tier safety_identifier prompt_cache_key parallel_tool_calls"
 ).split()
 # These are not implemented, but clients send the values that turn them off.
-_OFF: dict[str, list[Any]] = {
+_UNSUPPORTED: dict[str, list[Any]] = {
     "logit_bias": [{}],
     "suffix": [""],
     "best_of": [1],
@@ -39,7 +39,7 @@ class _Delivery(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Asked:
+class CompletionRequest:
     is_chat: bool
     prompts: list[list[int]]
     sampling: Sampling
@@ -48,36 +48,50 @@ class Asked:
     echo: bool
 
 
-def parse(body: bytes, model: LanguageModel, most_choices: int, *, is_chat: bool) -> Asked:
+def parse(
+    body: bytes, model: LanguageModel, most_choices: int, *, is_chat: bool
+) -> CompletionRequest:
     try:
         given = msgspec.json.decode(body, type=dict[str, Any])
         fields = {key: v for key, v in given.items() if v is not None and key not in _IGNORED}
         delivery = msgspec.convert(fields, _Delivery)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"The body is not the JSON object that was expected: {error}") from None
-    for key, harmless in _OFF.items():
-        if key in fields and fields.pop(key) not in harmless:
+    for key, off_values in _UNSUPPORTED.items():
+        if key in fields and fields.pop(key) not in off_values:
             raise InputError(f"{key} is not implemented.")
-    if (source := fields.pop(key := "messages" if is_chat else "prompt", None)) is None:
-        raise InputError(f"{key} is missing.")
+    source_key = "messages" if is_chat else "prompt"
+    source = fields.pop(source_key, None)
+    if source is None:
+        raise InputError(f"{source_key} is missing.")
+    template_kwargs = None
     if is_chat:
-        _respell_chat(fields)
+        template_kwargs = fields.pop("chat_template_kwargs", None)
+        _rename_chat_fields(fields)
     sampling = model.sampling(
-        {k: v for k, v in fields.items() if k not in _Delivery.__struct_fields__}
+        {key: value for key, value in fields.items() if key not in _Delivery.__struct_fields__}
     )
 
     is_several = isinstance(source, list) and source and isinstance(source[0], str | list)
     sources = source if is_several and not is_chat else [source]
     if (choices := len(sources) * sampling.n) > most_choices:
         raise InputError(f"n times the prompts is {choices:,}, and the limit is {most_choices:,}.")
-    prompts = [model.chat_ids(each) if is_chat else model.prompt_ids(each) for each in sources]
-    with_usage = bool(delivery.stream_options.include_usage)
-    return Asked(
-        is_chat, prompts, sampling, delivery.stream, with_usage, delivery.echo and not is_chat
+    if is_chat:
+        prompts = [model.chat_ids(source, chat_template_kwargs=template_kwargs)]
+    else:
+        prompts = [model.prompt_ids(each) for each in sources]
+    return CompletionRequest(
+        is_chat=is_chat,
+        prompts=prompts,
+        sampling=sampling,
+        stream=delivery.stream,
+        include_usage=bool(delivery.stream_options.include_usage),
+        echo=delivery.echo and not is_chat,
     )
 
 
-def _respell_chat(fields: dict[str, Any]) -> None:
+def _rename_chat_fields(fields: dict[str, Any]) -> None:
+    """Give the chat API's fields the names and meanings that the completions API has."""
     if "max_completion_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
     wanted, count = fields.pop("logprobs", False), fields.pop("top_logprobs", 0)

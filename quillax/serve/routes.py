@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -21,7 +20,7 @@ from quillax.serve import replies, requests
 from quillax.serve.guard import Refusal, guard
 from quillax.serve.options import ServeOptions
 from quillax.serve.replies import Choice, Json
-from quillax.serve.requests import Asked
+from quillax.serve.requests import CompletionRequest
 
 Inbox = asyncio.Queue[tuple[int, Update] | Refusal]
 
@@ -53,55 +52,51 @@ class Routes:
             inbox.put_nowait(refusal)
 
     async def _health(self, _: web.Request) -> web.Response:
-        return _json({"status": "ok", "completions": self._load()})
+        return _json({"status": "ok", "completions": self._open_jobs()})
 
     async def _models(self, _: web.Request) -> web.Response:
-        return _json({"object": "list", "data": [self._card()]})
+        return _json({"object": "list", "data": [self._model_card()]})
 
     async def _one_model(self, request: web.Request) -> web.Response:
         if request.match_info["name"] != self.name:
             raise Refusal(404, f"The model here is {self.name}.", "model_not_found")
-        return _json(self._card())
+        return _json(self._model_card())
 
-    def _card(self) -> Json:
+    def _model_card(self) -> Json:
         has_template = bool(self.model.tokenizer.usage.chat_template)
         card = {"id": self.name, "object": "model", "created": self._started, "owned_by": "quillax"}
         return card | {"context": self.model.context, "chat": has_template}
 
-    def _load(self) -> int:
+    def _open_jobs(self) -> int:
         return sum(map(len, self._open.values()))
 
     def _check_room(self, jobs: int) -> None:
         if self.is_closing:
             raise Refusal(503, "The server is shutting down.")
-        if self._load() + jobs > self.options.max_queue:
+        if self._open_jobs() + jobs > self.options.max_queue:
             raise Refusal(429, "The queue is full. Try again shortly.", "rate_limit_exceeded")
 
     async def _complete(self, request: web.Request, is_chat: bool) -> web.StreamResponse:
         self._check_room(1)
         body, most = await request.read(), self.options.max_queue
-        asked = await asyncio.to_thread(requests.parse, body, self.model, most, is_chat=is_chat)
-        head = replies.envelope(asked, self.name)
-        with self._running(asked) as (inbox, jobs):
-            choices = [Choice(asked, index, job) for index, job in enumerate(jobs)]
+        parsed = await asyncio.to_thread(requests.parse, body, self.model, most, is_chat=is_chat)
+        head = replies.envelope(parsed, self.name)
+        with self._running(parsed) as (inbox, jobs):
+            choices = [Choice(parsed, index, job) for index, job in enumerate(jobs)]
             updates = _updates(inbox, len(jobs))
-            if asked.stream:
-                chunks = (head | {"choices": [choices[n].worded(new)]} async for n, new in updates)
-                tail = asked.include_usage and (
-                    lambda: head | {"choices": [], "usage": replies.usage(asked, jobs)}
-                )
-                return await _streamed(request, chunks, tail)
+            if parsed.stream:
+                return await _server_sent_events(request, _chunks(parsed, head, choices, updates))
             parts: list[list[Update]] = [[] for _ in jobs]
             async for index, update in updates:
                 parts[index].append(update)
-            worded = [each.worded(replies.joined(parts[each.index])) for each in choices]
-            return _json(head | {"choices": worded, "usage": replies.usage(asked, jobs)})
+            finished = [each.to_json(replies.joined(parts[each.index])) for each in choices]
+            return _json(head | {"choices": finished, "usage": replies.usage(parsed, jobs)})
 
     @contextlib.contextmanager
-    def _running(self, asked: Asked) -> Iterator[tuple[Inbox, list[Job]]]:
+    def _running(self, parsed: CompletionRequest) -> Iterator[tuple[Inbox, list[Job]]]:
         """The request's jobs. However it ends, even by the client hanging up, they end too."""
-        model, sampling, loop = self.model, asked.sampling, asyncio.get_running_loop()
-        self._check_room(len(asked.prompts) * sampling.n)
+        model, sampling, loop = self.model, parsed.sampling, asyncio.get_running_loop()
+        self._check_room(len(parsed.prompts) * sampling.n)
         inbox: Inbox = asyncio.Queue()
 
         def deliver(index: int, update: Update) -> None:
@@ -115,9 +110,9 @@ class Routes:
                 sampling,
                 sample,
                 functools.partial(deliver, number * sampling.n + sample),
-                scores_prompt=asked.echo and sampling.logprobs is not None,
+                scores_prompt=parsed.echo and sampling.logprobs is not None,
             )
-            for number, prompt in enumerate(asked.prompts)
+            for number, prompt in enumerate(parsed.prompts)
             for sample in range(sampling.n)
         ]
         model.engine.waiting.extend(jobs)
@@ -133,17 +128,32 @@ async def _updates(inbox: Inbox, unfinished: int) -> AsyncIterator[tuple[int, Up
     while unfinished:
         if isinstance(item := await inbox.get(), Refusal):
             raise item
-        unfinished -= item[1].finish_reason is not None
-        yield item
+        index, update = item
+        if update.finish_reason is not None:
+            unfinished -= 1
+        yield index, update
 
 
-async def _streamed(
-    request: web.Request, chunks: AsyncIterator[Json], tail: Any
+async def _chunks(
+    parsed: CompletionRequest,
+    head: Json,
+    choices: list[Choice],
+    updates: AsyncIterator[tuple[int, Update]],
+) -> AsyncIterator[Json]:
+    async for index, update in updates:
+        yield head | {"choices": [choices[index].to_json(update)]}
+    if parsed.include_usage:
+        jobs = [choice.job for choice in choices]
+        yield head | {"choices": [], "usage": replies.usage(parsed, jobs)}
+
+
+async def _server_sent_events(
+    request: web.Request, chunks: AsyncIterator[Json]
 ) -> web.StreamResponse:
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
     response = web.StreamResponse(headers=headers)
 
-    async def send(event: Any) -> None:
+    async def send(event: Json) -> None:
         await response.write(b"data: " + msgspec.json.encode(event) + b"\n\n")
 
     with contextlib.suppress(ConnectionError):
@@ -151,8 +161,6 @@ async def _streamed(
         try:
             async for chunk in chunks:
                 await send(chunk)
-            if tail:
-                await send(tail())
         except Refusal as refusal:
             await send(refusal.body())
         await response.write_eof(b"data: [DONE]\n\n")
@@ -166,9 +174,13 @@ def _json(content: Json) -> web.Response:
 async def _page(_: web.Request) -> web.Response:
     page = Path(__file__).with_name("page.html").read_text("utf-8")
     allowed = [
-        f"{kind}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
+        f"{kind}-src 'sha256-{_base64_sha256(code)}'"
         for kind, code in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL)
     ]
     policy = ["default-src 'none'", "connect-src 'self'", "frame-ancestors 'none'", *allowed]
     headers = {"Content-Security-Policy": "; ".join(policy)}
     return web.Response(text=page, content_type="text/html", headers=headers)
+
+
+def _base64_sha256(text: str) -> str:
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

@@ -81,7 +81,8 @@ class Server:
             self._call(self._fail_all(Refusal(500, f"The model {cause} while generating.")))
         return True
 
-    def _call(self, work: Coroutine[Any, Any, Any]) -> Any:
+    def _call[Result](self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Run a coroutine on the HTTP thread, and wait for it."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _fail_all(self, refusal: Refusal) -> None:

@@ -39,7 +39,7 @@ class Device:
         return "bfloat16" if self.has_bfloat16 else "float32"
 
     def micro_batch_tokens(self, width: int) -> int:
-        """A larger micro-batch would take more memory and run no faster."""
+        """The most tokens in a micro-batch. More would take more memory and run no faster."""
         if self.platform != "cpu":
             return 2**17
         # Small ones stay in the cache, but each also passes over all of a wide model's gradients.
@@ -47,7 +47,7 @@ class Device:
 
     @property
     def most_rows(self) -> int:
-        """Decoding more sequences at once would be no faster for each."""
+        """The largest decoding batch. More sequences at once would not raise throughput."""
         return 32 if self.platform == "cpu" else 128
 
     @classmethod
@@ -69,10 +69,15 @@ class Device:
         kind = device.device_kind
         peaks = (teraflops * 1e12 for known, *_, teraflops in _KNOWN.values() if known in kind)
         is_nvidia = "cuda" in device.client.platform_version.lower()
-        is_ampere = is_nvidia and float(device.compute_capability) >= 8
+        is_ampere_or_later = is_nvidia and float(device.compute_capability) >= 8
         memory = (device.memory_stats() or {}).get("bytes_limit", 2**34)
         return cls(
-            kind, device.platform, memory, next(peaks, None), is_ampere or not is_nvidia, is_ampere
+            kind,
+            device.platform,
+            memory,
+            peak_flops=next(peaks, None),
+            has_bfloat16=is_ampere_or_later or not is_nvidia,
+            has_cudnn=is_ampere_or_later,
         )
 
 
