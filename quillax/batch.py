@@ -15,7 +15,7 @@ class Tokens(NamedTuple):
 
     A token attends to those of its own segment at its own position or before. With no
     positions they count from 0, and with no segments each row is one. A token also
-    attends to the segment that `trunks` names, so that several endings can share a beginning.
+    attends to the segment that `trunks` names, so that several continuations can share a prefix.
     In an encoder-decoder, each segment also attends to the same segment of the `source`.
     """
 
@@ -34,6 +34,6 @@ class Batch(NamedTuple):
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many ids two sequences begin with in common."""
+    """The length of two sequences' common prefix."""
     differences = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))

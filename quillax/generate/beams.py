@@ -93,9 +93,10 @@ def _together(programs: Programs, searches: list[_Search]) -> Iterator[Completio
     caches, width = programs.caches, searches[0].width
     longest = caches.length_for(max(each.job.end for each in searches))
     count = max(1, min(caches.most_rows, caches.most_tokens // longest) // width)
-    seats: list[_Search | None] = [None] * min(count, 1 << (len(searches) - 1).bit_length())
+    # Each search has a group of `width` rows.
+    groups: list[_Search | None] = [None] * min(count, 2 ** (len(searches) - 1).bit_length())
     waiting = collections.deque(each for each in searches if each.beams)
-    size = len(seats) * width
+    size = len(groups) * width
     cache = caches.empty(size, caches.length_for(len(searches[0].job.ids), size))
 
     def grow(tokens: int) -> None:
@@ -107,23 +108,23 @@ def _together(programs: Programs, searches: list[_Search]) -> Iterator[Completio
 
     for awaited in searches:
         while awaited.beams:
-            for seat, sitter in enumerate(seats):
-                if waiting and not (sitter and sitter.beams):
-                    seats[seat] = new = waiting.popleft()
+            for group, occupant in enumerate(groups):
+                if waiting and not (occupant and occupant.beams):
+                    groups[group] = new = waiting.popleft()
                     prefill = Prefill(programs, new.job)
                     while prefill.left:
                         prefill.advance()
                     grow(prefill.done)
-                    cache = caches.copied(prefill.cache, 0, prefill.done, cache, seat * width)
+                    cache = caches.copied(prefill.cache, 0, prefill.done, cache, group * width)
 
-            active = {n * width: each for n, each in enumerate(seats) if each and each.beams}
+            active = {n * width: each for n, each in enumerate(groups) if each and each.beams}
             jobs: list[Job | None] = [None] * size
             parents = np.arange(size, dtype=np.int32)
             for row, each in active.items():
                 jobs[row : row + width] = each.as_jobs()
                 parents[row : row + len(each.beams)] = [row + beam.parent for beam in each.beams]
             grow(max(len(job.ids) for job in jobs if job))
-            rows = rows_for(jobs, programs.sight(cache.positions.shape[1]))
+            rows = rows_for(jobs, programs.penalty_window(cache.positions.shape[1]))
             cache, best = programs.beam_step(
                 cache, parents, rows, programs.vocabulary, count=awaited.candidates
             )

@@ -15,7 +15,7 @@ BLOCK = 128
 SHORTEST_FOR_FEW, MANY_ROWS = 256, 8
 SHARE_OF_MEMORY = 0.25
 SLACK = 256
-"""Slots beyond its window in a cache that rolls: room for the longest chunk of a prompt."""
+"""Slots beyond its window in a ring-buffer cache: room for the longest chunk of a prompt."""
 
 
 class Caches:
@@ -24,11 +24,14 @@ class Caches:
     def __init__(self, model: Transformer) -> None:
         config, mesh = model.config, model.kernels.mesh or sharding.make_mesh(is_local=True)
         self._config, self._dtype = config, model.kernels.cache_type
-        self.longest, self.rolls = config.context * (1 + config.has_source), config.rolls
+        self.rolls = config.rolls
+        """Whether the largest cache is a ring buffer, so that sequences have no limit."""
+        # An encoder-decoder's source and target share the slots.
+        self.longest = 2 * config.context if config.has_source else config.context
         if config.window and self.rolls:
             self.longest = -(-(config.window + SLACK) // BLOCK) * BLOCK
         # Sources and their targets are mostly single sentences.
-        self._block = min(BLOCK // (1 + config.has_source), self.longest)
+        self._block = min(BLOCK // 2 if config.has_source else BLOCK, self.longest)
         pieces = sharding.shards(mesh, "heads")
         self.is_split = mesh.size == pieces > 1
         whole: Any = sharding.named(mesh)
@@ -62,7 +65,7 @@ class Caches:
     def length_for(self, tokens: int, rows: int = 1) -> int:
         """Decoding pays for the whole cache, so it grows with what is in use."""
         shortest = self._block if rows >= MANY_ROWS or self._config.has_source else SHORTEST_FOR_FEW
-        return min(self.longest, max(shortest, 1 << (tokens - 1).bit_length()))
+        return min(self.longest, max(shortest, 2 ** (tokens - 1).bit_length()))
 
     def is_rolling(self, length: int) -> bool:
         return self.rolls and length == self.longest

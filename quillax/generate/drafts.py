@@ -1,28 +1,29 @@
-"""Guessing what comes next by finding the latest tokens earlier in the text."""
+"""Draft tokens for speculative decoding, by finding the latest tokens earlier in the text."""
 
 import numpy as np
 
-GUESSES = 7
+DRAFT_TOKENS = 7
 SHORTEST_MATCH, LONGEST_MATCH = 3, 12
 
 
-class Drafter:
-    """Wrong guesses cost time, so after them it asks for a longer match."""
+class PromptLookup:
+    """Rejected drafts cost time, so after them it asks for a longer match."""
 
     def __init__(self) -> None:
         self._needed = SHORTEST_MATCH
 
-    def guesses(self, history: np.ndarray) -> np.ndarray | None:
+    def draft(self, history: np.ndarray) -> np.ndarray | None:
         """What followed the longest match; of equals, the latest."""
         after, matched = np.arange(1, len(history)), 0
         while matched < LONGEST_MATCH:
-            places = after[after > matched]
-            places = places[history[places - matched - 1] == history[-matched - 1]]
-            if not len(places):
+            candidates = after[after > matched]
+            candidates = candidates[history[candidates - matched - 1] == history[-matched - 1]]
+            if not len(candidates):
                 break
-            after, matched = places, matched + 1
-        return np.resize(history[after[-1] :], GUESSES) if matched >= self._needed else None
+            after, matched = candidates, matched + 1
+        return np.resize(history[after[-1] :], DRAFT_TOKENS) if matched >= self._needed else None
 
-    def learn(self, right: int) -> None:
-        change = 1 if right < 2 else -1
+    def update(self, accepted: int) -> None:
+        """Note how many tokens of the last draft were accepted."""
+        change = 1 if accepted < 2 else -1
         self._needed = min(LONGEST_MATCH, max(SHORTEST_MATCH, self._needed + change))

@@ -1,4 +1,4 @@
-"""One engine for all generation: jobs queue for slots, and a slot that frees takes the next."""
+"""Continuous batching: jobs queue for slots, and a slot that frees takes the next."""
 
 import collections
 import threading
@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from quillax.generate.drafts import GUESSES
+from quillax.batch import shared_length
+from quillax.generate.drafts import DRAFT_TOKENS
 from quillax.generate.job import Job
 from quillax.generate.prefill import CHUNK_LENGTHS, Prefill
-from quillax.generate.programs import MAX_BURST, NO_TOKEN, Programs
+from quillax.generate.programs import MAX_DECODE_STEPS, NO_TOKEN, Programs
 from quillax.generate.slots import Slots, rows_for, slot_count
 from quillax.model import Cache
 
-SHORT_BURST = 4
+FEW_DECODE_STEPS = 4
 JOBS_AHEAD = 256
 
 
@@ -29,9 +30,11 @@ class Engine:
 
     @property
     def running(self) -> list[Job]:
-        """The jobs that have a slot, or are being read into one."""
-        reading = self._prefill
-        return self._slots.jobs + ([reading.job] if reading and not reading.job.is_over else [])
+        """The jobs that have a slot, or are being prefilled for one."""
+        jobs, prefill = self._slots.jobs, self._prefill
+        if prefill and not prefill.job.is_over:
+            jobs.append(prefill.job)
+        return jobs
 
     def in_order(self, jobs: Iterable[Job]) -> Iterator[Job]:
         """Each job once it and all before it have finished. Only a few are drawn ahead."""
@@ -51,14 +54,14 @@ class Engine:
                 job.is_cancelled = True
 
     def step(self) -> None:
-        """Read some of the waiting prompts, and then make a few tokens for each running job."""
+        """Prefill some waiting prompts, and then decode a few tokens for each running job."""
         with self._stepping:
             try:
                 self._admit()
                 if self._slots.jobs:
                     self._decode()
             except BaseException:
-                # The cache may be used up. Jobs that are still wanted will be read in again.
+                # The cache may have been donated. Jobs that are still wanted are prefilled again.
                 self.waiting.extendleft(
                     job for job in self.running[::-1] if job not in self.waiting
                 )
@@ -66,9 +69,9 @@ class Engine:
                 raise
 
     def _admit(self) -> None:
-        # Someone who is watching a job waits for one chunk at most.
-        is_watched = any(job.listener for job in self._slots.jobs)
-        allowance = CHUNK_LENGTHS[-1] * (1 if is_watched else self.programs.caches.most_rows)
+        # A job that is streaming waits for one chunk of prefill at most.
+        is_streaming = any(job.listener for job in self._slots.jobs)
+        allowance = CHUNK_LENGTHS[-1] * (1 if is_streaming else self.programs.caches.most_rows)
         while allowance > 0 and (prefill := self._next_prefill()):
             job = prefill.job
             if (
@@ -81,7 +84,7 @@ class Engine:
             if not job.remaining:
                 job.take(None)
             elif not job.is_over:
-                self._slots.seat(job, prefill.cache, self._rows_wanted())
+                self._slots.admit(job, prefill.cache, self._rows_wanted())
             self._prefill, self._spare = None, prefill.cache
 
     def _next_prefill(self) -> Prefill | None:
@@ -89,8 +92,10 @@ class Engine:
             self.waiting.popleft()
         if not self._prefill and self.waiting and self._fit([*self.running, self.waiting[0]]):
             job, caches = self.waiting[0], self.programs.caches
-            is_read_whole = job.prompt_logprobs == [] or job.source_length or not caches.can_rewind
-            row, known = (0, 0) if is_read_whole else self._slots.longest_match(job.ids[:-1])
+            needs_whole_prefill = (
+                job.prompt_logprobs == [] or job.source_length or not caches.can_rewind
+            )
+            row, known = (0, 0) if needs_whole_prefill else self._slots.longest_match(job.ids[:-1])
             cache, self._spare = self._spare, None
             if not cache or cache.positions.shape[1] != caches.length_for(len(job.ids)):
                 cache = caches.empty(1, caches.length_for(len(job.ids)))
@@ -108,12 +113,13 @@ class Engine:
         return len(jobs) == 1 or slot_count(len(jobs)) * length <= caches.most_tokens
 
     def _rows_wanted(self) -> int:
-        """Counting those that wait, so that the cache does not grow a slot at a time."""
+        """How many rows will run. It counts waiting jobs, so that the cache grows only once."""
         jobs = self.running
         for number in range(min(len(self.waiting), self.programs.caches.most_rows)):
             if not self._fit([*jobs, job := self.waiting[number]]):
                 break
-            jobs += [job] * (not job.is_over)
+            if not job.is_over:
+                jobs.append(job)
         return len(jobs)
 
     def _decode(self) -> None:
@@ -122,30 +128,35 @@ class Engine:
         jobs = [slot.running for slot in slots.slots]
         if not (running := [job for job in jobs if job]):  # They were just cancelled.
             return
-        rows = rows_for(jobs, self.programs.sight(slots.length))
+        rows = rows_for(jobs, self.programs.penalty_window(slots.length))
         room = slots.length + 1 - max(len(job.ids) for job in running)
-        room = MAX_BURST if slots.caches.is_rolling(slots.length) else room
+        room = MAX_DECODE_STEPS if slots.caches.is_rolling(slots.length) else room
 
-        may_speculate = len(jobs) == 1 and room > GUESSES and slots.caches.can_rewind
-        drafter = running[0].drafter if may_speculate else None
-        length = len(running[0].ids) - running[0].first_in_sight
-        guesses = drafter and drafter.guesses(np.asarray(rows.history[0, :length]))
-        if guesses is not None:
-            rows.history[0, length : length + GUESSES] = guesses
-        is_urgent = drafter or any(job.listener or job.sampling.stop for job in running)
-        steps = 1 if guesses is not None else min(room, SHORT_BURST if is_urgent else MAX_BURST)
+        may_speculate = len(jobs) == 1 and room > DRAFT_TOKENS and slots.caches.can_rewind
+        lookup = running[0].lookup if may_speculate else None
+        length = len(running[0].ids) - running[0].penalty_window_start
+        draft = lookup.draft(np.asarray(rows.history[0, :length])) if lookup else None
+        if draft is not None:
+            rows.history[0, length : length + DRAFT_TOKENS] = draft
+        is_urgent = lookup or any(job.listener or job.sampling.stop for job in running)
+        steps = (
+            1
+            if draft is not None
+            else min(room, FEW_DECODE_STEPS if is_urgent else MAX_DECODE_STEPS)
+        )
         if any(job.listener and len(job.ids) == job.prompt_length for job in running):
             steps = 1  # A first token is shown at once.
 
-        width = 1 if guesses is None else GUESSES + 1
+        width = 1 if draft is None else DRAFT_TOKENS + 1
         slots.cache, made = self.programs.decode(
             slots.cache, rows, self.programs.vocabulary, steps, width=width
         )
         made = made.part(...)
         count = int(np.sum(made.ids[0] != NO_TOKEN))
-        if drafter and guesses is not None:
-            count = 1 + int(np.cumprod(made.ids[0, :GUESSES] == guesses).sum())
-            drafter.learn(count - 1)
+        if lookup and draft is not None:
+            accepted = shared_length(made.ids[0].tolist(), draft.tolist())
+            lookup.update(accepted)
+            count = accepted + 1  # The sample after the last accepted token is right too.
         for row, job in enumerate(jobs):
             if job:
                 job.take(made.part((row, slice(count))))

@@ -1,4 +1,4 @@
-"""One completion in the making. Its tokens are the truth; any cache is derived from them."""
+"""One request's completion, in progress. Any cache of it can be rebuilt from its tokens."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from quillax.config import ModelConfig
 from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
-from quillax.generate.drafts import Drafter
+from quillax.generate.drafts import PromptLookup
 from quillax.generate.options import Completion, FinishReason, Sampling, TokenLogprob
 from quillax.generate.programs import Scored
 from quillax.generate.text_stream import TextStream, drops_first_space
@@ -41,10 +41,10 @@ class Job:
         # A model cannot start from nothing, and every document follows this token.
         self.ids = [start, *prompt, start] if model.has_source else list(prompt) or [start]
         self.prompt_length = len(self.ids)
-        self.source_length = (self.prompt_length - 1) * model.has_source
+        self.source_length = self.prompt_length - 1 if model.has_source else 0
         self.end = min(self.source_length + most_tokens(model), len(self.ids) + sampling.max_tokens)
         self.key = np.random.SeedSequence(sampling.seed, spawn_key=[sample_index]).generate_state(2)
-        self.drafter = None if sampling.no_speculation or model.has_source else Drafter()
+        self.lookup = None if sampling.no_speculation or model.has_source else PromptLookup()
         self.prompt_logprobs: list[TokenLogprob] | None = [] if scores_prompt else None
         self.finish_reason: FinishReason | None = None
         self.is_cancelled = False
@@ -61,8 +61,8 @@ class Job:
         return self.end - len(self.ids)
 
     @property
-    def first_in_sight(self) -> int:
-        """Where the tokens begin that penalties and guesses look at."""
+    def penalty_window_start(self) -> int:
+        """Where the tokens begin that penalties and prompt lookup look at."""
         return max(self.source_length, len(self.ids) - self.model.context)
 
     def take(self, made: Scored | None) -> None:
@@ -108,8 +108,10 @@ def most_tokens(model: ModelConfig) -> int:
 
 
 def check_prompt(prompt: Sequence[int], model: ModelConfig, name: str = "The prompt") -> None:
-    if len(prompt) + model.has_source > most_tokens(model):
+    length = len(prompt) + 1 if model.has_source else len(prompt)
+    if length > most_tokens(model):
+        start = " and a start token" if model.has_source else ""
         raise InputError(
-            f"{name} has {len(prompt):,} tokens{' and a start token' * model.has_source}, but the "
+            f"{name} has {len(prompt):,} tokens{start}, but the "
             f"model's context is {model.context:,}. Shorten it."
         )

@@ -1,4 +1,4 @@
-"""Reading a prompt into a cache of its own, a chunk at a time."""
+"""Chunked prefill: running a prompt through the model, into a cache of its own."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ CHUNK_LENGTHS, SHORTEST_SOURCE = (16, 64, SLACK), 32
 
 
 class Prefill:
-    """Reads all but the job's last token, which the first step of decoding reads."""
+    """Covers all but the job's last token, which is the input of the first decode step."""
 
     def __init__(
         self, programs: Programs, job: Job, cache: Cache | None = None, known: int = 0
@@ -28,9 +28,9 @@ class Prefill:
         return len(self.job.ids) - 1 - self.done
 
     def advance(self) -> int:
-        """Read one chunk, and return its length."""
+        """Prefill one chunk, and return its length."""
         if self.job.source_length:
-            return self._read_source()
+            return self._encode_source()
         # A chunk may be up to a third padding, since a pass has a cost however short it is.
         length = max(n for n in CHUNK_LENGTHS if n <= max(CHUNK_LENGTHS[0], 1.5 * self.left))
         count, ids = min(length, self.left), self.job.ids[self.done : self.done + length + 1]
@@ -43,7 +43,7 @@ class Prefill:
         self.done += count
         return length
 
-    def _read_source(self) -> int:
+    def _encode_source(self) -> int:
         """All at once, since each of its tokens sees all the others."""
         count = self.done = self.job.source_length
         length = round_length(count, self.job.model.context, SHORTEST_SOURCE)

@@ -13,17 +13,17 @@ from quillax.batch import PADDING, Tokens
 from quillax.data.tokenizer import Tokenizer
 from quillax.generate.caches import Caches
 from quillax.generate.options import MAX_ALTERNATIVES
-from quillax.generate.sampling import Logits, Penalties, Rule, penalised, sample
+from quillax.generate.sampling import Logits, Penalties, SamplingParameters, penalised, sample
 from quillax.model import Cache, Params, Transformer
 from quillax.model.checks import check_decoding
 from quillax.model.kernels import PROGRAMS_KEPT
 
-MAX_BURST = 64
+MAX_DECODE_STEPS = 64
 NO_TOKEN = -1
 
 
 class Rows(NamedTuple):
-    """Each slot's tokens, and what is asked of it. The one at `position` is not yet cached."""
+    """Each slot's tokens, and its request's settings. The one at `position` is not yet cached."""
 
     history: Int[Array, "rows length"]
     first: Int[Array, " rows"]
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
     stops: Bool[Array, " rows"]
     wants_scores: Bool[Array, " rows"]
     penalties: Penalties
-    rule: Rule
+    parameters: SamplingParameters
 
 
 class Vocabulary(NamedTuple):
@@ -67,7 +67,7 @@ class Programs:
         allowed[: tokenizer.vocab_size] = tokenizer.usable
         self.vocabulary = Vocabulary(*jax.device_put((allowed | is_end, is_end)))
 
-    def sight(self, length: int) -> int:
+    def penalty_window(self, length: int) -> int:
         """The most tokens that penalties look at, with a cache of this length."""
         context = self.model.context
         return context if self.caches.is_rolling(length) else min(context, length)
@@ -110,12 +110,14 @@ def decode(
 ) -> tuple[Cache, Scored]:
     """Make up to `steps` tokens a row without returning to the host. Ends when any row does.
 
-    With a `width` above 1, one step also reads the guesses that follow in the history, and
-    samples after each. A position's sample is the same however it is reached, so those that
-    follow right guesses are exactly what plain steps would have made.
+    With a `width` above 1, one step also verifies the draft tokens that follow in the history,
+    and samples after each. A position's sample is the same however it is reached, so speculative
+    decoding gives exactly the tokens that plain steps would.
     """
     count, offsets = len(rows.position), jnp.arange(width)
-    penalties, rule = jax.tree.map(lambda x: x.repeat(width, axis=0), (rows.penalties, rows.rule))
+    penalties, parameters = jax.tree.map(
+        lambda x: x.repeat(width, axis=0), (rows.penalties, rows.parameters)
+    )
 
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         index, _, cache, history, made = state
@@ -125,13 +127,12 @@ def decode(
         ids = jnp.take_along_axis(history, columns, axis=1, mode="clip")
         hidden, cache = model.forward(params, Tokens(ids, positions), cache)
 
-        logits, positions = (
-            model.logits(params, hidden).reshape(count * width, -1),
-            positions.ravel(),
-        )
+        logits = model.logits(params, hidden).reshape(count * width, -1)
         seen = history.repeat(width, axis=0), columns.ravel(), model.config.context
         adjusted = penalised(logits, penalties, *seen)
-        tokens = sample(jnp.where(vocabulary.allowed, adjusted, -jnp.inf), rule, positions)
+        tokens = sample(
+            jnp.where(vocabulary.allowed, adjusted, -jnp.inf), parameters, positions.ravel()
+        )
         scored = jax.lax.cond(rows.wants_scores.any(), _scored, _unscored, logits, tokens)
 
         def record(earlier: Array, new: Array) -> Array:
@@ -144,7 +145,7 @@ def decode(
         any_ended = jnp.any(is_wanted[:, 0] & ended)
         return index + 1, any_ended, cache, history, jax.tree.map(record, made, scored)
 
-    made = _unscored(None, jnp.full((count, MAX_BURST), NO_TOKEN))
+    made = _unscored(None, jnp.full((count, MAX_DECODE_STEPS), NO_TOKEN))
     start = jnp.int32(0), jnp.bool(False), cache, rows.history, made
     *_, cache, _, made = jax.lax.while_loop(lambda s: (s[0] < steps) & ~s[1], step, start)
     return cache, made

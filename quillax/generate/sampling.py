@@ -16,7 +16,7 @@ class Penalties(NamedTuple):
     prompt_length: Int[Array, " rows"]
 
 
-class Rule(NamedTuple):
+class SamplingParameters(NamedTuple):
     temperature: Float[Array, " rows"]
     top_k: Int[Array, " rows"]
     top_p: Float[Array, " rows"]
@@ -29,37 +29,46 @@ def penalised(
     penalties: Penalties,
     history: Int[Array, "rows length"],
     positions: Int[Array, " rows"],
-    reach: int,
+    window: int,
 ) -> Logits:
-    """Each row has seen `reach` tokens up to its position. Repetition counts the prompt too."""
+    """Logits after the penalties, which count the latest `window` tokens up to each position.
+
+    The repetition penalty counts the prompt too, and the other two only what was generated.
+    """
     repetition, frequency, presence, prompt_length = (each[:, None] for each in penalties)
     rows, columns = jnp.arange(len(logits))[:, None], jnp.arange(history.shape[1])
 
     def counts(since: Array | int) -> Logits:
         counted = (columns >= since) & (columns <= positions[:, None])
-        counted &= columns > positions[:, None] - reach
+        counted &= columns > positions[:, None] - window
         return jnp.zeros_like(logits).at[rows, history].add(counted.astype(logits.dtype))
 
     def lowered() -> Logits:
         repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
-        made = counts(prompt_length)
-        return jnp.where(counts(0) > 0, repeated, logits) - frequency * made - presence * (made > 0)
+        generated = counts(prompt_length)
+        return (
+            jnp.where(counts(0) > 0, repeated, logits)
+            - frequency * generated
+            - jnp.where(generated > 0, presence, 0)
+        )
 
     applies = jnp.any((repetition != 1) | (frequency != 0) | (presence != 0))
     return jax.lax.cond(applies, lowered, lambda: logits)
 
 
-def sample(logits: Logits, rule: Rule, positions: Int[Array, " rows"]) -> Int[Array, " rows"]:
-    """A token for each row, from a random stream that only its key and position decide."""
+def sample(
+    logits: Logits, parameters: SamplingParameters, positions: Int[Array, " rows"]
+) -> Int[Array, " rows"]:
+    """A token for each row, from random numbers that only its key and position decide."""
 
     def draw(key: Array, position: Array, logits: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
-        return logits + jax.random.gumbel(key, logits.shape)  # Its largest is a sample.
+        return logits + jax.random.gumbel(key, logits.shape)  # The Gumbel-max trick.
 
-    greedy, random = _first_largest(logits), rule.temperature > 0
+    greedy, random = _first_largest(logits), parameters.temperature > 0
 
     def drawn() -> Array:
-        noisy = jax.vmap(draw)(rule.key, positions, truncated(logits, rule))
+        noisy = jax.vmap(draw)(parameters.key, positions, truncated(logits, parameters))
         return jnp.where(random, _first_largest(noisy), greedy)
 
     return jax.lax.cond(random.any(), drawn, lambda: greedy)
@@ -71,14 +80,16 @@ def _first_largest(logits: Logits) -> Int[Array, " rows"]:
     return jnp.where(is_lower, logits.shape[1], jnp.arange(logits.shape[1])).min(axis=1)
 
 
-def truncated(logits: Logits, rule: Rule) -> Logits:
-    """Temperature, top-k, top-p, then min-p. Tokens that tie are kept or dropped together."""
-    temperature = jnp.where(rule.temperature > 0, rule.temperature, 1)[:, None]
+def truncated(logits: Logits, parameters: SamplingParameters) -> Logits:
+    """Temperature, top-k, top-p (nucleus), then min-p. Ties are kept or dropped together."""
+    temperature = jnp.where(parameters.temperature > 0, parameters.temperature, 1)[:, None]
     logits = (logits - logits.max(axis=1, keepdims=True)) / temperature
-    logits = _likeliest(logits, jnp.ones_like(logits), rule.top_k, rule.top_k > 0)
-    odds = jnp.exp(logits)
-    logits = _likeliest(logits, odds, rule.top_p * odds.sum(axis=1), rule.top_p < 1)
-    return jnp.where(odds >= rule.min_p[:, None], logits, -jnp.inf)
+    logits = _likeliest(logits, jnp.ones_like(logits), parameters.top_k, parameters.top_k > 0)
+    probabilities = jnp.exp(logits)  # Relative to the likeliest token's.
+    logits = _likeliest(
+        logits, probabilities, parameters.top_p * probabilities.sum(axis=1), parameters.top_p < 1
+    )
+    return jnp.where(probabilities >= parameters.min_p[:, None], logits, -jnp.inf)
 
 
 def _likeliest(logits: Logits, mass: Logits, needed: Array, applies: Array) -> Logits:
@@ -87,13 +98,13 @@ def _likeliest(logits: Logits, mass: Logits, needed: Array, applies: Array) -> L
     Sorting a vocabulary is slow, so this finds the cut-off one bit at a time: the bits of a
     positive float, read as an integer, have the same order as the float.
     """
-    depth = jnp.abs(logits).view(jnp.int32)
+    gap = jnp.abs(logits).view(jnp.int32)
 
     def refine(bit: int, cutoff: Array) -> Array:
-        trial = cutoff | 1 << (30 - bit)
-        enough = jnp.sum(mass, axis=1, where=depth < trial[:, None]) >= needed
+        trial = cutoff | (1 << (30 - bit))
+        enough = jnp.sum(mass, axis=1, where=gap < trial[:, None]) >= needed
         return jnp.where(enough, cutoff, trial)
 
     bits = jnp.where(applies.any(), 31, 0)
     cutoff = jax.lax.fori_loop(0, bits, refine, jnp.zeros(len(logits), jnp.int32))
-    return jnp.where((depth <= cutoff[:, None]) | ~applies[:, None], logits, -jnp.inf)
+    return jnp.where((gap <= cutoff[:, None]) | ~applies[:, None], logits, -jnp.inf)

@@ -10,8 +10,8 @@ from quillax.batch import shared_length
 from quillax.generate.caches import SLACK, Caches
 from quillax.generate.job import Job
 from quillax.generate.options import Sampling
-from quillax.generate.programs import MAX_BURST, Rows
-from quillax.generate.sampling import Penalties, Rule
+from quillax.generate.programs import MAX_DECODE_STEPS, Rows
+from quillax.generate.sampling import Penalties, SamplingParameters
 from quillax.model import Cache
 
 # Every size that shapes a program is rounded up to one of a few, so that few are compiled.
@@ -22,7 +22,7 @@ _IDLE = Sampling(temperature=0)
 
 @dataclass
 class Slot:
-    """A finished job's tokens stay in its slot, for a later prompt that begins with them."""
+    """A finished job's tokens stay in its slot, as a prefix cache for later prompts."""
 
     job: Job | None = None
     tokens: list[int] = field(default_factory=list)
@@ -44,12 +44,12 @@ class Slots:
         return [job for slot in self.slots if (job := slot.running)]
 
     def longest_match(self, ids: Sequence[int]) -> tuple[int, int]:
-        """The row that holds the most of these tokens' beginning, and how much."""
+        """The row that has cached the longest prefix of these tokens, and that prefix's length."""
 
         def held(tokens: list[int]) -> int:
             shared = shared_length(tokens[:-1], ids)
-            # Decoding may have run a burst past the last token, and written over older ones.
-            written = len(tokens) + MAX_BURST
+            # Decoding may have run some steps past the last token, and written over older ones.
+            written = len(tokens) + MAX_DECODE_STEPS
             is_lost = self.caches.rolls and written > max(self.length, shared + SLACK)
             return 0 if is_lost else shared
 
@@ -69,7 +69,7 @@ class Slots:
         self.cache, self.length = cache, length
         self.slots = slots + [Slot() for _ in range(count - len(slots))]
 
-    def seat(self, job: Job, cache: Cache, rows: int) -> None:
+    def admit(self, job: Job, cache: Cache, rows: int) -> None:
         """Give a slot to a job whose prompt is in `cache`, when `rows` are to run in all."""
         self.fit(max(rows, len(self.jobs) + 1), len(job.ids))  # Even if it was just cancelled.
         free = [row for row, slot in enumerate(self.slots) if not slot.running]
@@ -84,32 +84,32 @@ def rows_for(jobs: Sequence[Job | None], length: int) -> Rows:
     def column(value: Callable[[Job], Any], dtype: type = np.int32, idle: Any = 0) -> Any:
         return np.array([value(job) if job else idle for job in jobs], dtype)
 
-    def asked(name: str) -> Any:
+    def setting(name: str) -> Any:
         return column(lambda job: getattr(job.sampling, name), np.float32, getattr(_IDLE, name))
 
-    history: Any = np.zeros((len(jobs), length + MAX_BURST), np.int32)
+    history: Any = np.zeros((len(jobs), length + MAX_DECODE_STEPS), np.int32)
     for row, job in enumerate(jobs):
         if job:
-            seen = job.ids[job.first_in_sight :]
+            seen = job.ids[job.penalty_window_start :]
             history[row, : len(seen)] = seen
     return Rows(
         history,
-        first=column(lambda job: job.first_in_sight),
+        first=column(lambda job: job.penalty_window_start),
         position=column(lambda job: len(job.ids) - 1),
         remaining=column(lambda job: job.remaining),
         stops=column(lambda job: not job.sampling.ignore_eos, bool),
         wants_scores=column(lambda job: job.sampling.logprobs is not None, bool),
         penalties=Penalties(
-            asked("repetition_penalty"),
-            asked("frequency_penalty"),
-            asked("presence_penalty"),
-            column(lambda job: job.prompt_length - job.first_in_sight),
+            setting("repetition_penalty"),
+            setting("frequency_penalty"),
+            setting("presence_penalty"),
+            column(lambda job: job.prompt_length - job.penalty_window_start),
         ),
-        rule=Rule(
-            asked("temperature"),
+        parameters=SamplingParameters(
+            setting("temperature"),
             column(lambda job: min(job.sampling.top_k, 2**30)),
-            asked("top_p"),
-            asked("min_p"),
+            setting("top_p"),
+            setting("min_p"),
             column(lambda job: job.key, np.uint32, (0, 0)),
         ),
     )

@@ -119,7 +119,8 @@ def _window(family: Family, options: _Options, config: ModelConfig) -> int | Non
         return None
     windowed = {kind == "sliding_attention" for kind in options.layer_types or []}
     if not windowed:
-        first = options.max_window_layers * is_qwen
+        # Qwen has full attention in the layers before this one.
+        first = options.max_window_layers if is_qwen else 0
         windowed = {first == 0, first < config.layers}
     if len(windowed) > 1:
         raise _unimplemented("layer_types", "with a sliding_window in only some layers")
@@ -144,15 +145,15 @@ def _rope(options: _Options, config: ModelConfig) -> Json:
         return settings
     if kind not in ("linear", "llama3"):
         raise _unimplemented("rope_scaling's rope_type", kind)
-    turns = [rope.high_freq_factor, rope.low_freq_factor] if kind == "llama3" else []
-    if not (rope.factor and all(turns)):
+    factors = [rope.high_freq_factor, rope.low_freq_factor] if kind == "llama3" else []
+    if not (rope.factor and all(factors)):
         raise InputError(f"RoPE scaling of type {kind} lacks one of its factors.")
     original = (
         options.original_max_position_embeddings
         or rope.original_max_position_embeddings
         or config.context
     )
-    bands = [original / each for each in turns if each]
+    bands = [original / each for each in factors if each]
     return settings | {"rope_factor": rope.factor, "rope_bands": bands}
 
 

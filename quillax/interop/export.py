@@ -27,7 +27,7 @@ def architecture(format: str, config: ModelConfig, tokenizer: Tokenizer | None =
     if format == "hf":
         return family_of(to_hugging_face.written_config(config, tokenizer)).model_type
     if tokenizer:
-        to_gguf.splitting(tokenizer)
+        to_gguf.pre_tokenizer_name(tokenizer)
     return to_gguf.architecture(config)
 
 

@@ -67,8 +67,8 @@ def chat_templates(tokenizer: Tokenizer) -> str | list[dict[str, str]] | None:
 
 
 def token_names(tokenizer: Tokenizer) -> dict[str, str]:
-    """`eos_token` and its like. Ours end with the token that was last learned as an end."""
-    spelt = tokenizer.special_names
-    text_end = spelt[tokenizer.end_of_text]
-    own = {"eos_token": spelt.get(tokenizer.stop_ids[-1], text_end), "bos_token": text_end}
+    """`eos_token` and its like. For our own tokenizers, the end is the latest stop token."""
+    special_names = tokenizer.special_names
+    text_end = special_names[tokenizer.end_of_text]
+    own = {"eos_token": special_names.get(tokenizer.stop_ids[-1], text_end), "bos_token": text_end}
     return tokenizer.usage.names or own | {"pad_token": text_end}

@@ -25,8 +25,8 @@ def exported_weights(stored: StoredModel, names: Names) -> Iterator[tuple[str, n
     for layer, block in enumerate(pieces):
         weights = flatten_dict({"blocks": block}, sep=".")
         parts: dict[str, list[np.ndarray]] = {}
-        for name in sorted(weights, key=lambda name: names.third(name) or 0):
+        for name in sorted(weights, key=lambda name: names.qkv_index(name) or 0):
             parts.setdefault(names.of(name, layer), []).append(np.asarray(weights[name]))
-        for name, thirds in parts.items():
-            value = np.concatenate(thirds).astype(np.float32)
+        for name, fused in parts.items():
+            value = np.concatenate(fused).astype(np.float32)
             yield name, np.ascontiguousarray(value.T if names.transposed else value)

@@ -46,8 +46,8 @@ _IN_EVERY_FAMILY = {
     "relative_distance",
     "convolution_size",
 }
-_ALWAYS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False}
-_QWEN = _ALWAYS | {"num_key_value_heads": 32, "max_position_embeddings": 32_768}
+_COMMON_DEFAULTS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+_QWEN_DEFAULTS = _COMMON_DEFAULTS | {"num_key_value_heads": 32, "max_position_embeddings": 32_768}
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Family:
     weights: names.Names = names.LLAMA
     has_window: bool = False
 
-    def misfits(self, config: ModelConfig) -> list[str]:
+    def unsupported(self, config: ModelConfig) -> list[str]:
         """The settings that this family cannot express, as they are typed."""
         claimed = {*_IN_EVERY_FAMILY, *self.keys, *self._implied_by(config)}
         unclaimed = [each for each in settings_of(ModelConfig) if each.name not in claimed]
@@ -96,20 +96,20 @@ FAMILIES = {
             "qwen3",
             "Qwen3ForCausalLM",
             _LLAMA | {"qk_norm": [True], "bias": ["none", "attention"]},
-            _QWEN | {"head_dim": 128, "sliding_window": 4096},
+            _QWEN_DEFAULTS | {"head_dim": 128, "sliding_window": 4096},
             has_window=True,
         ),
         Family(
             "llama",
             "LlamaForCausalLM",
             _LLAMA | {"bias": ["none", "attention", "all"]},
-            _ALWAYS | {"max_position_embeddings": 2048},
+            _COMMON_DEFAULTS | {"max_position_embeddings": 2048},
         ),
         Family(
             "mistral",
             "MistralForCausalLM",
             _LLAMA | {"bias": ["none"]},
-            _ALWAYS
+            _COMMON_DEFAULTS
             | {"num_key_value_heads": 8, "max_position_embeddings": 2**17, "sliding_window": 4096},
             has_window=True,
         ),
@@ -117,7 +117,7 @@ FAMILIES = {
             "qwen2",
             "Qwen2ForCausalLM",
             _LLAMA | {"bias": ["qkv"]},
-            _QWEN | {"sliding_window": 4096},
+            _QWEN_DEFAULTS | {"sliding_window": 4096},
             has_window=True,
         ),
         Family(
@@ -141,10 +141,10 @@ FAMILIES = {
 
 def family_of(config: ModelConfig) -> Family:
     """The family that computes what these settings do."""
-    nearest = min(FAMILIES.values(), key=lambda family: len(family.misfits(config)))
-    if misfits := nearest.misfits(config):
+    nearest = min(FAMILIES.values(), key=lambda family: len(family.unsupported(config)))
+    if unsupported := nearest.unsupported(config):
         raise InputError(
             f"No stock architecture has these settings. The nearest, {nearest.model_type}, "
-            f"cannot have {', '.join(misfits)}."
+            f"cannot have {', '.join(unsupported)}."
         )
     return nearest

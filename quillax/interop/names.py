@@ -58,8 +58,8 @@ class Names(NamedTuple):
         stem = self.table[name.removesuffix("_bias")].format(layer)
         return f"{stem}.bias" if name.endswith("_bias") else f"{stem}.weight"
 
-    def third(self, name: str) -> int | None:
-        """Which third of its tensor a weight is, where query, key and value share one."""
+    def qkv_index(self, name: str) -> int | None:
+        """A weight's place in a fused query, key and value tensor, if the format has one."""
         part = name.removesuffix("_bias").rpartition(".")[2]
         is_joined = self.table["blocks.attention.query"] == self.table["blocks.attention.key"]
         return QKV.index(part) if is_joined and part in QKV else None

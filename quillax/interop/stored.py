@@ -71,9 +71,8 @@ class TrainedModel(StoredModel):
         self.folder, self._step = RunFolder(location), step
         self.run = self.folder.read()
         self.location, self.tokenizer = str(self.folder.path), self.run.tokenizer
-        if (
-            not self.run.history.origin
-        ):  # Its tokenizer may be another model's, but not its weights.
+        if not self.run.history.origin:
+            # Trained from scratch: a borrowed tokenizer's generation settings do not apply.
             self.tokenizer = without_generation_config(self.tokenizer)
         self.config = replace(self.run.config, model=replace(self.run.config.model, lora_rank=0))
 

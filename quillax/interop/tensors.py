@@ -45,11 +45,13 @@ class WeightFiles:
                     opened = safetensors.safe_open(path, "numpy")
             except safetensors.SafetensorError as error:
                 raise InputError(f"{path} is damaged or incomplete: {error}") from None
-            self.slices |= {_bare(key): opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+            self.slices |= {_unprefixed(key): opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
 
     def has_own_head(self, names: Names) -> bool:
         """Whether the head differs from the embedding. transformers then does not tie them."""
-        head, table = (self.slices.get(_bare(names.of(name))) for name in ("head", "embedding"))
+        head, table = (
+            self.slices.get(_unprefixed(names.of(name))) for name in ("head", "embedding")
+        )
         if head is None or table is None:
             return False
         shape, types = head.get_shape(), {head.get_dtype(), table.get_dtype()}
@@ -68,37 +70,39 @@ class Tensors:
     def __init__(self, files: WeightFiles, names: Names, model: Transformer) -> None:
         self._source, self._names, self._model = files.source, names, model
         self._slices = dict(files.slices)
-        if model.config.tie_embeddings and (head := _bare(names.of("head"))) in self._slices:
+        if model.config.tie_embeddings and (head := _unprefixed(names.of("head"))) in self._slices:
             # The one matrix may have been saved under either name, or both.
-            self._slices.setdefault(_bare(names.of("embedding")), self._slices.pop(head))
+            self._slices.setdefault(_unprefixed(names.of("embedding")), self._slices.pop(head))
         self._check()
 
     def read(self, weight: Weight, mesh: jax.sharding.Mesh, layer: int | None = None) -> jax.Array:
         """One layer of a weight, or all of it, in the file's type. Hosts read only their shards."""
-        skip = layer is not None
+        first = 0 if layer is None else 1  # One layer has no axis of layers.
+        shape, axes = weight.shape[first:], weight.axes[first:]
 
         def shard(index: Any) -> np.ndarray:
-            spans = [range(n)[each] for n, each in zip(weight.shape[skip:], index, strict=True)]
-            if weight.axes[skip] != "layers":
+            spans = [range(n)[each] for n, each in zip(shape, index, strict=True)]
+            if axes[0] != "layers":
                 return self._piece(weight, layer, spans)
             return np.stack([self._piece(weight, each, spans[1:]) for each in spans[0]])
 
-        placed = sharding.named(mesh, *weight.axes[skip:])
-        return jax.make_array_from_callback(weight.shape[skip:], placed, shard)
+        placed = sharding.named(mesh, *axes)
+        return jax.make_array_from_callback(shape, placed, shard)
 
     def _piece(self, weight: Weight, layer: int | None, spans: list[range]) -> np.ndarray:
-        tensor, rows = self._slices[_bare(self._names.of(weight.name, layer))], spans[0]
+        """The part of one layer's weight that has these indices on each axis."""
+        tensor, rows = self._slices[_unprefixed(self._names.of(weight.name, layer))], spans[0]
         size, dtype = self._shape(weight)[0], _TYPES[tensor.get_dtype()]
         if rows.start >= size:  # Nothing but the padding of the vocabulary.
             return np.zeros([len(span) for span in spans], dtype)
-        offset = size * (self._names.third(weight.name) or 0)
+        offset = size * (self._names.qkv_index(weight.name) or 0)
         index = (
             slice(offset + rows.start, offset + min(size, rows.stop)),
             *(slice(span.start, span.stop) for span in spans[1:]),
         )
         piece = tensor[index[::-1]].T if self._is_transposed(weight) else tensor[index]
-        if spare := len(rows) - len(piece):
-            piece = np.pad(piece, ((0, spare), (0, 0)))
+        if padding := len(rows) - len(piece):
+            piece = np.pad(piece, ((0, padding), (0, 0)))
         return piece.astype(dtype, copy=False)
 
     def _shape(self, weight: Weight) -> list[int]:
@@ -108,25 +112,25 @@ class Tensors:
         return [real[axis] for axis in sizes if axis != "layers"]
 
     def _is_transposed(self, weight: Weight) -> bool:
-        return self._names.transposed and weight.is_matrix and "layers" in weight.axes
+        return self._names.transposed and weight.role == "hidden"
 
     def _check(self) -> None:
         unused = {key for key in self._slices if not _BUFFERS.fullmatch(key)}
 
         def check(weight: Weight) -> None:
             rows, *rest = self._shape(weight)
-            shape = [rows * (1 if self._names.third(weight.name) is None else 3), *rest]
+            shape = [rows * (1 if self._names.qkv_index(weight.name) is None else 3), *rest]
             shape = shape[::-1] if self._is_transposed(weight) else shape
             for layer in range(self._model.config.layers if "layers" in weight.axes else 1):
                 name = self._names.of(weight.name, layer)
-                if (tensor := self._slices.get(_bare(name))) is None:
+                if (tensor := self._slices.get(_unprefixed(name))) is None:
                     raise InputError(f"{self._source} lacks {name}, which its config.json needs.")
                 if tensor.get_shape() != shape or tensor.get_dtype() not in _TYPES:
                     raise InputError(
                         f"In {self._source}, {name} is {tensor.get_dtype()} {tensor.get_shape()}, "
                         f"but its config.json needs floats of shape {shape}."
                     )
-                unused.discard(_bare(name))
+                unused.discard(_unprefixed(name))
 
         map_weights(check, self._model)
         if unused:
@@ -144,6 +148,6 @@ def _file_names(files: ModelFiles) -> list[str]:
     return sorted(set(files.record(name, _Index).weight_map.values()))
 
 
-def _bare(name: str) -> str:
+def _unprefixed(name: str) -> str:
     """A model that was saved without its head has no prefix."""
     return re.sub(r"^(model|transformer)\.", "", name)

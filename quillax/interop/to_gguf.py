@@ -16,10 +16,10 @@ from quillax.interop.exported_weights import exported_weights
 from quillax.interop.families import family_of
 from quillax.interop.generation_config import exported_generation, sampling_defaults
 from quillax.interop.stored import StoredModel
-from quillax.model.positions import slowing
+from quillax.model.positions import rope_scaling
 
-# llama.cpp takes a split pattern by name. These are CRC-32s of patterns, as `_splitting` has them.
-_SPLITTINGS = {
+# llama.cpp takes a pre-tokenizer by name. The keys are CRC-32s of `_split_patterns`.
+_PRE_TOKENIZERS = {
     0xEB25647B: "llama-bpe",
     0x7865CB4F: "gpt-2",
     0xD37304B3: "smollm",
@@ -52,16 +52,18 @@ def architecture(config: ModelConfig) -> str:
     return "llama" if family == "mistral" else family
 
 
-def splitting(tokenizer: Tokenizer) -> str:
+def pre_tokenizer_name(tokenizer: Tokenizer) -> str:
     """llama.cpp's name for how the tokenizer splits text into words."""
-    if name := _SPLITTINGS.get(zlib.crc32((tokenizer.pattern or _splitting(tokenizer)).encode())):
+    if name := _PRE_TOKENIZERS.get(
+        zlib.crc32((tokenizer.pattern or _split_patterns(tokenizer)).encode())
+    ):
         return name
     raise InputError(
         f"The way that {tokenizer.name} splits words is not one that we can name to llama.cpp."
     )
 
 
-def _splitting(tokenizer: Tokenizer) -> str:
+def _split_patterns(tokenizer: Tokenizer) -> str:
     whole = definition(tokenizer)["pre_tokenizer"] or {}
     steps = whole.get("pretokenizers", [whole])
     spaced = any(step.get("add_prefix_space") for step in steps)
@@ -100,7 +102,7 @@ def write(stored: StoredModel, path: Path, precision: InferencePrecision) -> Non
         chosen = wanted if fits else gguf.GGMLQuantizationType.F32
         writer.add_tensor(name, gguf.quantize(value, chosen), raw_dtype=chosen)
     if config.rope_bands and config.positions == "rope":
-        writer.add_tensor("rope_freqs.weight", (1 / slowing(config)).astype(np.float32))
+        writer.add_tensor("rope_freqs.weight", (1 / rope_scaling(config)).astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -151,10 +153,10 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
         each if isinstance(each, str) else " ".join(each) for each in parts["model"]["merges"]
     ]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(splitting(tokenizer))
+    writer.add_tokenizer_pre(pre_tokenizer_name(tokenizer))
     writer.add_token_list([text for text, _ in rows])
     writer.add_token_types([kind for _, kind in rows])
-    # llama.cpp needs a merge, so bytes get one of two bytes that UTF-8 never has.
+    # llama.cpp needs at least one merge. UTF-8 never has these two bytes, so it never applies.
     writer.add_token_merges(merges or ["\xff \xfe"])
 
     usage, named = tokenizer.usage, token_names(tokenizer)

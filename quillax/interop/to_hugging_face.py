@@ -47,7 +47,7 @@ def written_config(config: ModelConfig, tokenizer: Tokenizer | None) -> ModelCon
         return config
     if not any(len(token) > 1 and token.strip().isdigit() for token in tokenizer.tokens):
         return config
-    if FAMILIES["llama"].misfits(as_llama := replace(config, bias="attention")):
+    if FAMILIES["llama"].unsupported(as_llama := replace(config, bias="attention")):
         raise InputError(
             "Only qwen2 has these settings, and transformers would tokenize its numbers in another "
             "way than this vocabulary does."
@@ -84,21 +84,20 @@ def write(stored: StoredModel, folder: Path, precision: Precision) -> None:
         added = (LLAMA.of("blocks.attention.output_bias", n) for n in range(config.layers))
         weights = itertools.chain(weights, ((name, np.zeros(config.width)) for name in added))
     folder.mkdir()
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     total = 0
-    for number, shard in enumerate(
-        _shards((n, x.astype(jnp.dtype(precision))) for n, x in weights)
-    ):
+    converted = ((name, value.astype(jnp.dtype(precision))) for name, value in weights)
+    for number, shard in enumerate(_shards(converted)):
         file = f"model-{number + 1:05}.safetensors"
         try:
             safetensors.numpy.save_file(shard, folder / file, {"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from None
         (folder / file).chmod(folder.stat().st_mode & 0o666)  # It is created private.
-        places |= dict.fromkeys(shard, file)
+        weight_map |= dict.fromkeys(shard, file)
         total += sum(value.nbytes for value in shard.values())
-    if number:
-        records[INDEX_FILE] = {"metadata": {"total_size": total}, "weight_map": places}
+    if number > 0:  # There are several shards.
+        records[INDEX_FILE] = {"metadata": {"total_size": total}, "weight_map": weight_map}
     else:
         (folder / file).rename(folder / WEIGHTS_FILE)
     for name, record in records.items():

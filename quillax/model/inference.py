@@ -21,6 +21,7 @@ _BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 def inference_kernels(
     model: Transformer, precision: InferencePrecision | None, tensor: int | None
 ) -> Kernels:
+    """By default, tensor parallelism over the fewest accelerators that hold the weights."""
     config, device = model.config, Device.at_hand()
     precision = Setting("precision", InferencePrecision, None, "").check(
         precision or device.precision
@@ -28,9 +29,8 @@ def inference_kernels(
     if tensor is None and device.platform != "cpu":
         size = parameter_count(model) * _BYTES[precision]
         counts = [n for n in range(1, jax.local_device_count() + 1) if config.key_heads % n == 0]
-        tensor = next(
-            (n for n in counts if size / n <= SHARE_OF_MEMORY * device.memory), counts[-1]
-        )
+        enough = [n for n in counts if size / n <= SHARE_OF_MEMORY * device.memory]
+        tensor = min(enough, default=counts[-1])
     settings = Config(config, mesh=MeshConfig(data=1, tensor=1 if tensor is None else tensor))
     shape = sharding.mesh_shape(settings, jax.local_device_count(), is_local=True)
     kernels = Kernels.tuned(config, sharding.make_mesh(shape, is_local=True), device, precision)
@@ -38,7 +38,11 @@ def inference_kernels(
 
 
 def for_inference(model: Transformer, pieces: Iterator[Params]) -> Params:
-    """From the weights outside the blocks and then each block's, converted one piece at a time."""
+    """The parameters in the inference precision, with the blocks as a list of layers.
+
+    `pieces` gives the weights outside the blocks, and then each layer's. They are converted one at
+    a time, to save memory.
+    """
 
     def converted(weight: Weight, value: jax.Array) -> object:
         if weight.is_linear and weight.name.startswith("blocks."):
@@ -55,8 +59,7 @@ def for_inference(model: Transformer, pieces: Iterator[Params]) -> Params:
         if model.kernels.precision == "float32":
             return tables
         # Look-ups stay in float32, as in training.
-        return tables | {
-            "head": model.kernels.prepared(weights["head" if "head" in weights else "embedding"])
-        }
+        head = weights["head" if "head" in weights else "embedding"]
+        return tables | {"head": model.kernels.prepared(head)}
 
     return outer(next(pieces)) | {"blocks": [block(each) for each in pieces]}

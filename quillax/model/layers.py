@@ -77,6 +77,7 @@ class Part(nn.Module):
             b = adapter(f"{name}_lora_b", dict([outputs, rank]))
             low_rank = self.kernels.linear(x, a) * config.lora_alpha / config.lora_rank
             y += self.kernels.linear(low_rank, b)
+        # Activation checkpointing keeps this in the matmul's precision.
         kept = y.astype(jnp.bfloat16) if self.kernels.precision == "bfloat16" else y
         y = checkpoint_name(kept, MATMUL).astype(y.dtype)
         if not config.has_bias(name):

@@ -1,4 +1,4 @@
-"""Ways to tell the model about order."""
+"""Positional encodings."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,7 @@ class Positions(Part):
     """No positions. A scheme overrides any of these methods."""
 
     def add(self, x: HiddenStates, positions: Int[Array, "#batch sequence"]) -> HiddenStates:
-        """Mark the embeddings."""
+        """The embeddings, with their positions added."""
         return x
 
     def rotation(self, positions: Int[Array, "#batch sequence"]) -> Rotate:
@@ -41,7 +41,8 @@ class Sinusoidal(Positions):
         angles = _angles(positions, 10_000.0 ** -(channels // 2 * 2 / width))
         waves = jnp.where(channels % 2, jnp.cos(angles), jnp.sin(angles))
         # As in Vaswani et al. 2017, small embeddings are scaled up so as not to be drowned.
-        return x * (1 if self.config.normalises_embeddings else width**0.5) + waves
+        scale = 1 if self.config.normalises_embeddings else width**0.5
+        return scale * x + waves
 
 
 class Learned(Positions):
@@ -54,11 +55,13 @@ class Learned(Positions):
 
 
 class Rotary(Positions):
-    """RoPE (Su et al. 2021): channels i and i + size/2 turn by position / base^(2i / size)."""
+    """RoPE (Su et al. 2021): channels i and i + size/2 rotate by position / base^(2i / size)."""
 
     def rotation(self, positions: Int[Array, "#batch sequence"]) -> Rotate:
-        angles = _angles(positions[:, None], wave_frequencies(self.config) * slowing(self.config))
-        # Without the barrier, XLA works these out again for every head of every row.
+        angles = _angles(
+            positions[:, None], rope_frequencies(self.config) * rope_scaling(self.config)
+        )
+        # Without the barrier, XLA recomputes these for every head of every row.
         cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
 
         def rotate(heads: Heads) -> Heads:
@@ -74,13 +77,13 @@ class Alibi(Positions):
     def bias(self, queries: Heads) -> Bias:
         # Geometric from 2^(-8/n) to 2^-8. Heads beyond a power of two take slopes in between.
         heads = self.config.heads
-        n = 1 << heads.bit_length() - 1
-        exponents = np.r_[np.arange(1, n + 1), np.arange(heads - n) + 0.5] * -8 / n
+        n = 2 ** (heads.bit_length() - 1)  # The largest power of two that is at most `heads`.
+        exponents = -8 / n * np.concatenate([np.arange(1, n + 1), np.arange(heads - n) + 0.5])
         slopes = np.exp2(exponents, dtype=np.float32)[:, None, None]
-        return Partial(_sloped, jnp.broadcast_to(slopes, (*queries.shape[:3], 1)))
+        return Partial(_linear_bias, jnp.broadcast_to(slopes, (*queries.shape[:3], 1)))
 
 
-def _sloped(slopes: Array, distances: Array) -> Array:
+def _linear_bias(slopes: Array, distances: Array) -> Array:
     return -slopes * jnp.abs(distances)[:, None]
 
 
@@ -92,34 +95,39 @@ class Relative(Positions):
         size = self.config.head_size
         shape = {"distances": 2 * self.config.relative_distance + 1, "channels": size}
         table = self.weight("keys", shape, std=INIT_GAIN)
-        products = jnp.matmul(queries, table.T, precision="highest")
-        return Partial(_by_distance, products * size**-0.5)
+        scores = jnp.matmul(queries, table.T, precision="highest")
+        return Partial(_by_distance, scores * size**-0.5)
 
 
 def _by_distance(scores: Array, distances: Array) -> Array:
-    # As a product, since the gradient of a look-up is a slow scatter.
-    most = scores.shape[-1] // 2
-    chosen = jax.nn.one_hot(distances.clip(-most, most) + most, 2 * most + 1)
+    # As a matmul, since the gradient of a look-up is a slow scatter.
+    furthest = scores.shape[-1] // 2
+    chosen = jax.nn.one_hot(distances.clip(-furthest, furthest) + furthest, 2 * furthest + 1)
     return jnp.einsum("bhqd,bqkd->bhqk", scores, chosen, precision="highest")
 
 
 def _angles(positions: Array, frequencies: np.ndarray) -> Array:
-    """In 2^-32 parts of a turn, whole turns overflow away. A float32 product would drift."""
+    """position * frequency, modulo 2 pi.
+
+    In float32 that would lose its precision at large positions. So angles are integers, in units
+    of 2 pi / 2^32, and overflow takes the modulus exactly.
+    """
     steps = (np.round(frequencies / (2 * np.pi) % 1 * 2**32) % 2**32).astype(np.uint32)
-    parts = (positions[..., None].astype(jnp.uint32) * steps).view(jnp.int32)
-    return parts.astype(jnp.float32) * (2 * np.pi / 2**32)
+    units = (positions[..., None].astype(jnp.uint32) * steps).view(jnp.int32)
+    return units.astype(jnp.float32) * (2 * np.pi / 2**32)
 
 
-def wave_frequencies(config: ModelConfig) -> np.ndarray:
+def rope_frequencies(config: ModelConfig) -> np.ndarray:
     return config.rope_base ** -(np.arange(0, config.head_size, 2) / config.head_size)
 
 
-def slowing(config: ModelConfig) -> np.ndarray:
-    """What multiplies each frequency. Between the bands it is linear in the frequency."""
-    frequencies, slowest = wave_frequencies(config), 1 / config.rope_factor
+def rope_scaling(config: ModelConfig) -> np.ndarray:
+    """The factor on each frequency: one for all, or as in Llama 3, a ramp between two bands."""
+    frequencies, smallest = rope_frequencies(config), 1 / config.rope_factor
     if not config.rope_bands:
-        return np.full_like(frequencies, slowest)
-    return np.interp(frequencies, 2 * np.pi / np.array(config.rope_bands[::-1]), [slowest, 1])
+        return np.full_like(frequencies, smallest)
+    high, low = (2 * np.pi / wavelength for wavelength in config.rope_bands)
+    return np.interp(frequencies, [low, high], [smallest, 1])
 
 
 SCHEMES: dict[str, type[Positions]] = {

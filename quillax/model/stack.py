@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -77,14 +78,14 @@ class Stack(Part):
         if scans:
             x, sown = _scanned(run, config, x, mask, weights)
         else:
-            specs = config.layer_specs
+            specs, indices = config.layer_specs, range(config.layers)
             layers = unstacked(weights, specs) if is_stacked else weights
             if cache is None:
-                x, _, sown = _unrolled(run, specs, x, mask, layers)
+                x, _, sown = _unrolled(run, specs, x, mask, layers, indices)
             else:
                 # A cache can outlast the context, and no layer has learnt to look further.
                 limited = [_within(config.context, spec) for spec in specs]
-                x, states, sown = _unrolled(run, limited, x, mask, layers, cache.layers)
+                x, states, sown = _unrolled(run, limited, x, mask, layers, indices, cache.layers)
                 cache = Cache(states, mask.keys.positions, mask.keys.segments, cache.ids)
         return StackOutput(self.norm("final_norm", x), cache, sown)
 
@@ -145,6 +146,8 @@ class Stack(Part):
             # Outside a scan, the compiler would merge the recomputation with the forward pass.
             in_scan = scans and self.config.layers % self.config.period == 0
             run = jax.checkpoint(layer, policy=policy, prevent_cse=not in_scan, static_argnums=0)
+        if scans and self.config.period == 1:  # It is called only once.
+            return run
         return jax.jit(run, static_argnums=0)
 
 
@@ -172,14 +175,15 @@ def _unrolled(
     x: HiddenStates,
     mask: Mask,
     layers: Sequence[Params],
+    indices: Sequence[Array | int],
     states: Sequence[State] | None = None,
-    first: Array | int = 0,
 ) -> tuple[HiddenStates, tuple[State, ...], list[Sown]]:
-    """Run these layers in turn. `first` is the number of the first in the whole stack."""
+    """Run these layers in turn. `indices` are their numbers in the whole stack."""
     new_states, reports = [], []
-    for number, (spec, weights) in enumerate(zip(specs, layers, strict=True)):
-        state = None if states is None else states[number]
-        x, state, sown = run(spec, x, mask, weights, first + number, state)
+    for spec, weights, index, before in zip(
+        specs, layers, indices, states or [None] * len(specs), strict=True
+    ):
+        x, state, sown = run(spec, x, mask, weights, index, before)
         new_states.append(state)
         reports.append(sown)
     return x, tuple(new_states), reports
@@ -192,19 +196,18 @@ def _scanned(
     specs, period = config.layer_specs, config.period
     end = len(specs) // period * period
 
-    def run_some(
-        some: Sequence[LayerSpec], x: HiddenStates, weights_and_first: tuple[Params, Array | int]
+    def run_period(
+        x: HiddenStates, inputs: tuple[list[Params], list[Array]]
     ) -> tuple[HiddenStates, list[Sown]]:
-        weights, first = weights_and_first
-        x, _, sown = _unrolled(run, some, x, mask, unstacked(weights, some), first=first)
+        layers, indices = inputs
+        x, _, sown = _unrolled(run, specs[:period], x, mask, layers, indices)
         return x, sown
 
-    periods, rest = split_into_periods(blocks, specs, period)
-    firsts = jnp.arange(0, end, period)
-    x, sown = jax.lax.scan(functools.partial(run_some, specs[:period]), x, (periods, firsts))
-    # What the scan stacked becomes one report for each period.
-    sown = [jax.tree.map(lambda x, n=n: x[n], each) for each in sown for n in range(len(firsts))]
-    x, last_sown = run_some(specs[end:], x, (rest, end))
+    repeated, left_over = split_into_periods(blocks, specs, period)
+    indices = [jnp.arange(first, end, period) for first in range(period)]
+    x, stacked = jax.lax.scan(run_period, x, (repeated, indices))
+    sown = [jax.tree.map(itemgetter(n), each) for each in stacked for n in range(end // period)]
+    x, _, last_sown = _unrolled(run, specs[end:], x, mask, left_over, range(end, len(specs)))
     return x, sown + last_sown
 
 

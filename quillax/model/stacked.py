@@ -6,6 +6,7 @@ of three and convolutions in the rest, "attention" and its norm have a third of 
 """
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -43,15 +44,19 @@ def unstacked(blocks: Params, specs: Sequence[LayerSpec]) -> list[Params]:
 
 def split_into_periods(
     blocks: Params, specs: Sequence[LayerSpec], period: int
-) -> tuple[Params, Params]:
-    """The whole periods, as [periods, rows in one, ...], and the layers that are left over."""
-    count, left_over = divmod(len(specs), period)
-    periods, rest = {}, {}
+) -> tuple[list[Params], list[Params]]:
+    """Each layer of the period, stacked over its repeats, and each layer that is left over."""
+    end = len(specs) // period * period
+    repeated: list[Params] = [{} for _ in range(period)]
+    left_over: list[Params] = [{} for _ in specs[end:]]
     for entry, stack in blocks.items():
-        end = sum(layer < len(specs) - left_over for layer in layers_with(entry, specs))
-        periods[entry] = jax.tree.map(
-            lambda x, end=end: x[:end].reshape(count, -1, *x.shape[1:]), stack
-        )
-        if end < len(layers_with(entry, specs)):
-            rest[entry] = jax.tree.map(lambda x, end=end: x[end:], stack)
-    return periods, rest
+        layers = layers_with(entry, specs)
+        per_period = sum(layer < period for layer in layers)
+        in_periods = sum(layer < end for layer in layers)
+        for row, layer in enumerate(layers):
+            if layer < period:
+                rows = slice(row, in_periods, per_period)
+                repeated[layer][entry] = jax.tree.map(itemgetter(rows), stack)
+            elif layer >= end:
+                left_over[layer - end][entry] = jax.tree.map(itemgetter(row), stack)
+    return repeated, left_over

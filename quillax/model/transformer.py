@@ -5,7 +5,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from quillax import sharding
 from quillax.batch import UNSCORED, Batch, Tokens
@@ -114,23 +114,25 @@ class Transformer(Part):
 
     @nn.nowrap
     def loss(
-        self,
-        params: Params,
-        batch: Batch,
-        dropout_keys: Array | None = None,
-        smoothing: float = 0.0,
+        self, params: Params, batch: Batch, dropout_keys: Array | None = None
     ) -> tuple[Array, Array]:
         """The summed cross-entropy in nats, and the number of targets in the sum."""
         hidden, _ = self.forward(params, batch.tokens, dropout_keys=dropout_keys)
         # Packed rows are mostly chats. With a small vocabulary, sorting them would gain nothing.
         is_chat = batch.tokens.segments is not None and not self.config.has_source
         is_sparse = (is_chat or not self.config.is_causal) and self.vocab_size > 4 * hidden.shape[2]
-        options: dict[str, Any] = {"is_sparse": is_sparse, "smoothing": smoothing}
-        total = self.cross_entropy(params, hidden, batch.targets, **options)
+        total = self.cross_entropy(params, hidden, batch.targets, is_sparse=is_sparse)
         return total, jnp.sum(batch.targets != UNSCORED)
 
     @nn.nowrap
-    def cross_entropy(self, params: Params, hidden: Array, targets: Array, **options: Any) -> Array:
+    def cross_entropy(
+        self,
+        params: Params,
+        hidden: HiddenStates,
+        targets: Int[Array, "batch sequence"],
+        **options: Any,
+    ) -> Float[Array, ""]:
+        """Summed over the scored targets. The options are those of `Kernels.cross_entropy`."""
         head = self._head(params)
         return self.kernels.cross_entropy(hidden, head, targets, self.vocab_size, **options)
 

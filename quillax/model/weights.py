@@ -1,7 +1,8 @@
-"""A model's parameters: their shapes, places and counts, known without allocating them."""
+"""A model's parameters: their shapes, shardings and counts, known without allocating them."""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -56,29 +57,29 @@ class Weight(NamedTuple):
 
 def initial_params(model: Transformer, key: jax.Array) -> Params:
     """Fresh parameters, as a plain tree of arrays."""
-    return _map_boxes(lambda box: box.value, _initializer(_plain(model))(key))
+    return _map_boxes(lambda box: box.value, _initializer(_canonical(model))(key))
 
 
-def _plain(model: Transformer) -> Transformer:
-    """How a model computes does not change its weights, so its variants share one trace."""
+def _canonical(model: Transformer) -> Transformer:
+    """The model with default kernels, which has the same weights. Its variants share one trace."""
     return model.clone(kernels=Kernels(), remat="none")
 
 
 @functools.cache
-def _initializer(plain: Transformer) -> Any:
+def _initializer(model: Transformer) -> jax.stages.Wrapped:
     # One short row is enough to create the weights.
     def initial(key: jax.Array) -> Params:
         row = Tokens(jnp.zeros((1, 1), jnp.int32))
-        return plain.init(key, row._replace(source=row))["params"]
+        return model.init(key, row._replace(source=row))["params"]
 
     return jax.jit(initial)
 
 
-def _map_boxes(function: Any, boxes: Params) -> Params:
+def _map_boxes(function: Callable[[Declared], Any], boxes: Params) -> Params:
     return jax.tree.map(function, boxes, is_leaf=lambda node: isinstance(node, nn.Partitioned))
 
 
-def map_weights(function: Any, model: Transformer, *trees: Params) -> Params:
+def map_weights(function: Callable[..., Any], model: Transformer, *trees: Params) -> Params:
     """A tree of `function(Weight, *leaves of trees)`, like the first tree or else the parameters.
 
     Where the function returns None, the result has no entry.
@@ -91,17 +92,18 @@ def map_weights(function: Any, model: Transformer, *trees: Params) -> Params:
         mapped = {key: walk(layout[key], *(node[key] for node in nodes)) for key in keys}
         return {key: value for key, value in mapped.items() if value is not None} or None
 
-    return walk(_layout(_plain(model)), *trees) or {}
+    return walk(_layout(_canonical(model)), *trees) or {}
 
 
 def overlaid(params: Params, some: Params) -> Params:
-    """`params`, with the leaves that `some` has taken from it."""
+    """`params`, with each leaf that `some` also has replaced by the one in `some`."""
     return unflatten_dict(flatten_dict(params) | flatten_dict(some))
 
 
 @functools.cache
-def _layout(plain: Transformer) -> Params:
-    boxes = _initializer(plain).eval_shape(jax.eval_shape(lambda: jax.random.key(0)))
+def _layout(model: Transformer) -> Params:
+    """A tree like the parameters, of `Weight`s."""
+    boxes = jax.eval_shape(_initializer(model), jax.eval_shape(lambda: jax.random.key(0)))
     flat = flatten_dict(boxes, sep=".")
     layout = {name: Weight.of(name, box) for name, box in flat.items()}
     return unflatten_dict(layout, sep=".")
@@ -165,7 +167,7 @@ def flops_per_token(
 
 
 def merged(model: Transformer, params: Params) -> Params:
-    """The parameters of a model without adapters that computes the same."""
+    """The parameters with each LoRA adapter merged into its matrix, and removed."""
     flat, config = flatten_dict(params, sep="."), model.config
     for name in [name for name in flat if f"{name}_lora_a" in flat]:
         a, b = flat.pop(f"{name}_lora_a"), flat.pop(f"{name}_lora_b")

@@ -28,11 +28,13 @@ class MemoryModel:
         self.tokens_per_row = config.row_length // context
         # A source adds a layer of the encoder, and cross-attention.
         self.layers = shape.layers * (2.6 if shape.has_source else 1)
-        moving = trainable(model, config.optimizer, state.params)
-        self.state, self.gradients = _bytes_on_device(state), _bytes_on_device(moving)
+        trained = trainable(model, config.optimizer, state.params)
+        self.state, self.gradients = _bytes_on_device(state), _bytes_on_device(trained)
 
         # Bytes for each token in one layer.
-        product = 2 if kernels.precision == "bfloat16" and kernels.platform != "cpu" else FLOAT
+        matmul_bytes = (
+            HALF if kernels.precision == "bfloat16" and kernels.platform != "cpu" else FLOAT
+        )
         width, hidden = shape.width / tensor, shape.hidden_width / tensor
         keys = shape.key_heads * shape.head_size / tensor
         windows = [spec.window for spec in shape.layer_specs if spec.is_attention]
@@ -40,12 +42,13 @@ class MemoryModel:
         scores = FLOAT * shape.heads / tensor * sum(seen) / shape.layers
         if kernels.uses_flash(shape, config.row_length):
             scores = 0
-        dense = 15 * FLOAT * width + 5 * product * hidden
+        dense = 15 * FLOAT * width + 5 * matmul_bytes * hidden
         fused = 1 if is_scanned(shape, kernels) else 0.75
-        products = 2 * width + 2 * keys + (2 if shape.mlp == "swiglu" else 1) * hidden
+        matmul_outputs = 2 * width + 2 * keys + (2 if shape.mlp == "swiglu" else 1) * hidden
         self.kept: dict[Remat, float] = {
             "none": fused * (dense + 2.25 * scores),
-            "products": FLOAT * width + (FLOAT if kernels.precision == "float32" else 2) * products,
+            "products": FLOAT * width
+            + (FLOAT if kernels.precision == "float32" else HALF) * matmul_outputs,
             "full": FLOAT * width,
         }
         if kernels.activations == "bfloat16":
@@ -55,7 +58,7 @@ class MemoryModel:
             dense = HALF * (4 * width + attended + (3 if shape.mlp == "swiglu" else 2) * hidden)
             self.kept = {
                 "none": (1.5 if is_scanned(shape, kernels) else 1.03) * dense + 2 * scores,
-                "products": HALF * (width + products),
+                "products": HALF * (width + matmul_outputs),
                 "full": HALF * width,
             }
         gathered = 4 * FLOAT * shape.width if tensor > 1 else 0

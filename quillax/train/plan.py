@@ -42,7 +42,7 @@ def count_steps(config: Config, model: Transformer, source_tokens: list[int]) ->
 
 @dataclass(frozen=True)
 class Plan:
-    """A batch runs as `micro_batches` of `rows`. Rows past the batch's size are unscored."""
+    """Gradient accumulation over `micro_batches` of `rows`. Rows past the batch are unscored."""
 
     model: Transformer
     device: Device
@@ -72,7 +72,7 @@ class Plan:
 
     @classmethod
     def choose(cls, config: Config, model: Transformer, device: Device) -> "Plan":
-        """The least recomputation that fits and covers its traffic, in the largest pieces."""
+        """The least activation checkpointing that fits, with the largest micro-batches."""
         mesh = model.kernels.mesh
         assert mesh is not None
         state = abstract_state(model, config.optimizer, mesh)
@@ -95,7 +95,8 @@ class Plan:
         limit = USABLE_SHARE_OF_MEMORY * device.memory
         fitting = [option for option in options if memory.bytes(*option) <= limit] or options[-1:]
         spans_hosts = mesh.shape["fsdp"] > 1 and mesh.size > DEVICES_PER_HOST * mesh.shape["data"]
-        enough = TOKENS_TO_COVER_FSDP * spans_hosts / memory.tokens_per_row
+        # Between hosts, prefer micro-batches with enough rows to hide FSDP's communication.
+        enough = TOKENS_TO_COVER_FSDP / memory.tokens_per_row if spans_hosts else 0
         remat, micro, count = max(fitting, key=lambda option: min(option[1], enough))
         needed = memory.bytes(remat, micro, count)
         sizes = count, micro, micro * copies, config.row_length

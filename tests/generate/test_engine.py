@@ -8,7 +8,7 @@ import pytest
 
 import quillax
 from quillax.generate import engine as engine_module
-from quillax.generate.drafts import Drafter
+from quillax.generate.drafts import PromptLookup
 from quillax.generate.job import Job
 from quillax.generate.options import Sampling
 from tests.helpers import random_run
@@ -151,7 +151,7 @@ def test_guessing_ahead_changes_no_token(random_model, calls, monkeypatch, optio
         guesses[len(history) % 9 :] ^= 1
         return guesses
 
-    monkeypatch.setattr(Drafter, "guesses", partly_right)
+    monkeypatch.setattr(PromptLookup, "draft", partly_right)
     calls["widths"].clear()
     guessed = random_model.generate([[1, 2]], **options)[0]
     assert guessed.token_ids == plain.token_ids
@@ -163,7 +163,7 @@ def test_guessing_ahead_changes_no_token(random_model, calls, monkeypatch, optio
 
 def test_a_guess_is_what_followed_the_longest_match():
     def guesses(text):
-        found = Drafter().guesses(np.frombuffer(text.encode(), np.uint8))
+        found = PromptLookup().draft(np.frombuffer(text.encode(), np.uint8))
         return found if found is None else found.tobytes().decode()
 
     assert guesses("the cat sat down, a cat ran off, the cat") == " sat do"

@@ -3,12 +3,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quillax.generate.sampling import Penalties, Rule, penalised, sample, truncated
+from quillax.generate.sampling import Penalties, SamplingParameters, penalised, sample, truncated
 
 
 def rule(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     settings = (np.full(rows, value) for value in (temperature, top_k, top_p, min_p))
-    return Rule(*settings, key=np.ones((rows, 2), np.uint32))
+    return SamplingParameters(*settings, key=np.ones((rows, 2), np.uint32))
 
 
 def by_sorting(logits, temperature, top_k, top_p, min_p):
