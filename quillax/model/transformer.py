@@ -118,11 +118,16 @@ class Transformer(Part):
     ) -> tuple[Array, Array]:
         """The summed cross-entropy in nats, and the number of targets in the sum."""
         hidden, _ = self.forward(params, batch.tokens, dropout_keys=dropout_keys)
-        # Packed rows are mostly chats. With a small vocabulary, sorting them would gain nothing.
-        is_chat = batch.tokens.segments is not None and not self.config.has_source
-        is_sparse = (is_chat or not self.config.is_causal) and self.vocab_size > 4 * hidden.shape[2]
-        total = self.cross_entropy(params, hidden, batch.targets, is_sparse=is_sparse)
+        total = self.cross_entropy(params, hidden, batch.targets, is_sparse=self.is_sparse(batch))
         return total, jnp.sum(batch.targets != UNSCORED)
+
+    @nn.nowrap
+    def is_sparse(self, batch: Batch) -> bool:
+        """Whether to skip unscored tokens, which pays if they are many and logits are costly."""
+        config = self.config
+        is_chat = batch.tokens.segments is not None and not config.has_source
+        is_masked = not config.is_causal
+        return (is_chat or is_masked) and self.vocab_size > 4 * config.width
 
     @nn.nowrap
     def cross_entropy(

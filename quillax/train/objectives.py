@@ -56,21 +56,13 @@ class CrossEntropy:
             params,
             hidden,
             batch.targets,
-            is_sparse=_skips_unscored_tokens(model, batch),
+            is_sparse=model.is_sparse(batch),
             smoothing=self.label_smoothing,
         )
         return Loss(total, jnp.sum(batch.targets != UNSCORED), {})
 
 
 CROSS_ENTROPY = CrossEntropy()
-
-
-def _skips_unscored_tokens(model: Transformer, batch: Batch) -> bool:
-    """Sorting them out pays if there are many, and their logits are costly."""
-    config = model.config
-    is_chat = batch.tokens.segments is not None and not config.has_source
-    is_masked = not config.is_causal
-    return (is_chat or is_masked) and model.vocab_size > 4 * config.width
 
 
 @dataclass(frozen=True)
