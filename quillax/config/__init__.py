@@ -74,10 +74,10 @@ class Config:
         and yields to any of them that comes with it or after it.
         """
         merged = self.to_dict()
-        rate_is_for: str | None = self.optimizer.name
-        sizes_batch = False
+        optimizer_of_rate: str | None = self.optimizer.name
+        batch_follows_size = False
         for layer in layers:
-            batch_is_given = False
+            sets_batch = False
             for section, table in layer.items():
                 if section not in SECTIONS:
                     raise InputError(f"Unknown section {section}. {suggest(section, SECTIONS)}")
@@ -87,16 +87,20 @@ class Config:
                 if any(changes.get(budget) is not None for budget in BUDGETS):
                     changes = dict.fromkeys(BUDGETS & merged[section].keys()) | changes
                 if section == "model" and "size" in changes:
-                    changes, sizes_batch = shape_for(changes.pop("size")) | changes, True
-                batch_is_given |= "batch_size" in changes
+                    shape = shape_for(changes.pop("size"))
+                    changes = shape | changes
+                    batch_follows_size = True
+                if "batch_size" in changes:
+                    sets_batch = True
                 if "learning_rate" in changes:
-                    rate_is_for = changes.get("name")
+                    optimizer_of_rate = changes.get("name")
                 merged[section] |= changes
-            sizes_batch &= not batch_is_given
-        if rate_is_for not in (None, merged["optimizer"]["name"]):
+            if sets_batch:
+                batch_follows_size = False
+        if optimizer_of_rate not in (None, merged["optimizer"]["name"]):
             merged["optimizer"]["learning_rate"] = None
         config = Config(**{name: SECTIONS[name].from_keys(merged[name]) for name in SECTIONS})
-        if sizes_batch:
+        if batch_follows_size:
             rows = batch_size_for(config.model.width, config.row_length)
             return config.updated({"train": {"batch_size": rows}})
         return config

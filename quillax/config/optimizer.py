@@ -33,7 +33,7 @@ class OptimizerConfig(Settings):
         "By default 0.02 for Muon and 0.002 for others.",
     )
     width_scaled: bool = setting(
-        True, "Scale rates with the width, so that they transfer. Off, AdamW's are all equal."
+        True, "muP: scale rates with the width, so that they transfer. Off, AdamW's are all equal."
     )
     weight_decay: NonNegative = setting(0.0, "Matrices shrink by this times the rate each step.")
     momentum: ProperFraction = setting(0.9, "Muon's momentum.")
@@ -43,9 +43,9 @@ class OptimizerConfig(Settings):
     beta2: ProperFraction = setting(0.95, "Adam's second beta.")
     clip: NonNegative = setting(1.0, "Largest gradient norm. 0 turns clipping off.")
     schedule: Literal["wsd", "cosine"] = setting("wsd", "Warmup-stable-decay, or cosine.")
-    warmup: Fraction = setting(0.01, "Share of the steps in which the rate rises.")
-    decay: Fraction = setting(0.6, "Share of the steps in which wsd's rate falls.")
-    final_rate: Fraction = setting(0.0, "Where the schedule ends, as a share of the peak.")
+    warmup: Fraction = setting(0.01, "Fraction of the steps in which the rate rises.")
+    decay: Fraction = setting(0.6, "Fraction of the steps in which wsd's rate falls.")
+    final_rate: Fraction = setting(0.0, "Where the schedule ends, as a fraction of the peak.")
     freeze_embeddings: bool = setting(False, "Leave the token embeddings as they start.")
 
     @property
@@ -54,7 +54,9 @@ class OptimizerConfig(Settings):
 
     @property
     def first_beta(self) -> float:
-        return (0.8 if self.name == "muon" else 0.9) if self.beta1 is None else self.beta1
+        if self.beta1 is not None:
+            return self.beta1
+        return 0.8 if self.name == "muon" else 0.9
 
     def without_schedule(self) -> "OptimizerConfig":
         """The part that is compiled into a step. The rest are its arguments."""

@@ -39,19 +39,20 @@ class TrainConfig(Settings):
         None, "Tokens in each of them. By default the model's context, or what the chats need."
     )
     micro_batch_size: Count | None = setting(
-        None, "Sequences a device holds at once. By default, as many as fit."
+        None,
+        "Sequences a device holds at once, for gradient accumulation. By default, as many as fit.",
     )
     seed: Seed = setting(0, "Decides the initial weights, the data order and dropout.")
     precision: Literal[Precision, "float8"] | None = setting(
-        None, "Type of matrix products. By default bfloat16 where the hardware has it."
+        None, "Type of matmuls. By default bfloat16 where the hardware has it."
     )
     deterministic: bool = setting(
         False, "On a GPU, give up some speed for the same bits each time."
     )
     remat: Remat | None = setting(
         None,
-        "What a block recomputes in the backward pass: nothing, all but its matrix products, or "
-        "everything. By default the least that fits.",
+        "Activation checkpointing. What a block recomputes in the backward pass: nothing, all but "
+        "its matmuls, or everything. By default the least that fits.",
     )
     objective: str = setting(
         "cross-entropy",
@@ -59,7 +60,7 @@ class TrainConfig(Settings):
         "my_package:objective.",
     )
     label_smoothing: ProperFraction = setting(
-        0.0, "The share of each training target that is spread over the whole vocabulary."
+        0.0, "The fraction of each training target that is spread over the whole vocabulary."
     )
     embeddings_from: str | None = setting(
         None, "A model whose tokenizer and embeddings a new one starts with."
@@ -93,7 +94,8 @@ class TrainConfig(Settings):
         return spans
 
     def saves_at(self, step: int) -> bool:
-        return step % self.save_every == 0 or step % (self.keep_every or self.save_every) == 0
+        is_kept = self.keep_every is not None and step % self.keep_every == 0
+        return is_kept or step % self.save_every == 0
 
     def validate(self) -> None:
         _ = self.skipped_ranges

@@ -1,1 +1,1 @@
-"""Training. step.py is the maths, and loop.py everything that happens around it."""
+"""Training. step.py, objectives.py and optimizer.py are the maths, and loop.py runs them."""

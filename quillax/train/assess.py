@@ -44,14 +44,17 @@ class Validator:
 
     def precompile(self, params: Params) -> None:
         """Compile what validation needs, by scoring one batch."""
-        for source in self.held_out[:1]:
-            self.scorer.score(params, source.tokens, most_batches=1)
+        if self.held_out:
+            self.scorer.score(params, self.held_out[0].tokens, most_batches=1)
 
     def at_contexts(
         self, params: Params, contexts: Sequence[int], check: Callable[[], None]
     ) -> dict[int, float | None] | None:
+        """The loss at each context length, or None for one that the model cannot read."""
+        if not self.held_out:
+            return None
         losses: dict[int, float | None] = {}
-        for context in contexts if self.held_out else ():
+        for context in contexts:
             try:
                 window_sizes(self.model.config, context, None)
             except InputError as refusal:
@@ -73,13 +76,14 @@ class Validator:
     def check_readable(self) -> None:
         """Read the held-out text through, without the devices."""
         for source in self.held_out:
-            for _ in source.tokens.blocks() if isinstance(source.tokens, TokenStream) else ():
-                pass
+            if isinstance(source.tokens, TokenStream):
+                for _ in source.tokens.blocks():
+                    pass
 
     def _scores(
         self, scorer: Scorer, params: Params, check: Callable[[], None]
     ) -> tuple[Score, list[Score]]:
-        """Of the mixture, and of each source."""
+        """The mixture's score, and each source's."""
         scores = [scorer.score(params, s.tokens, report=lambda _: check()) for s in self.held_out]
         return Score.mixed(scores, [source.weight for source in self.held_out]), scores
 

@@ -37,7 +37,7 @@ class Estimate:
     epochs: dict[str, float] | None
     """By source, if data was given."""
     epochs_are_exact: bool | None
-    """Text that is not prepared is judged by its files' sizes."""
+    """Text that is not prepared is estimated from its files' sizes."""
     device: str
     mesh: dict[str, int]
     micro_batch_size: int
@@ -49,6 +49,8 @@ class Estimate:
 
 
 class _Outline(NamedTuple):
+    """What the data decides about a run."""
+
     config: Config
     model: Transformer
     steps: int
@@ -65,7 +67,7 @@ def estimate(preflight: Preflight, device_name: str | None = None) -> Estimate:
     shape = sharding.mesh_shape(preflight.config, devices)
     mesh = AbstractMesh(shape, sharding.MESH_AXES, (AxisType.Auto,) * len(shape))
     kernels = Kernels.for_training(preflight.config, mesh, device)
-    outline = _judged(preflight, kernels) or _exact(preflight, kernels)
+    outline = _from_file_sizes(preflight, kernels) or _from_data(preflight, kernels)
     config, model = outline.config, outline.model
     sharding.mesh_shape(config, devices)  # The rows' length is only now known.
     check_plugins(config, model, is_new_run=not preflight.earlier)
@@ -91,7 +93,7 @@ def estimate(preflight: Preflight, device_name: str | None = None) -> Estimate:
     )
 
 
-def _exact(preflight: Preflight, kernels: Kernels) -> _Outline:
+def _from_data(preflight: Preflight, kernels: Kernels) -> _Outline:
     """From the data, opened as the run would open it."""
     # Hashing token files takes a pass over them, and a new run has nothing to compare with.
     corpus = preflight.open_corpus(verify=preflight.earlier is not None)
@@ -101,7 +103,7 @@ def _exact(preflight: Preflight, kernels: Kernels) -> _Outline:
     return _Outline(run.config, model, run.steps, dict(zip(names, epochs, strict=True)), True)
 
 
-def _judged(preflight: Preflight, kernels: Kernels) -> _Outline | None:
+def _from_file_sizes(preflight: Preflight, kernels: Kernels) -> _Outline | None:
     """For a new run with no data yet, or with text that could take hours to tokenize."""
     config, data, start = preflight.config, preflight.config.data, preflight.starting_model
     if preflight.earlier or (data.paths and not _is_new_text(preflight)):

@@ -1,7 +1,6 @@
 """From a step's number to its batch, laid out as the compiled step takes it."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ from quillax.data.batches import Batches
 from quillax.train.plan import Plan
 
 
-def rows_on(devices: Iterable[Any], plan: Plan, batch_size: int) -> np.ndarray:
+def rows_on(devices: Iterable[jax.Device], plan: Plan, batch_size: int) -> np.ndarray:
     """The rows of a batch that these devices hold, and so all that their host must read."""
     pieces = plan.batch.sharding.devices_indices_map(plan.batch.shape)
     own = np.zeros(plan.batch.shape[:2], bool)
@@ -35,10 +34,11 @@ class Feeder:
         tokens, targets = self.batches.at(step)
         return Batch(jax.tree.map(self._laid_out, tokens), self._laid_out(targets, UNSCORED))
 
-    def _laid_out(self, rows: np.ndarray, padding: int = 0) -> Any:
+    def _laid_out(self, rows: np.ndarray, padding: int = 0) -> np.ndarray | jax.Array:
+        """This host's rows, in their places in [micro-batches, rows, sequence]."""
         shape, placed = self.like.shape, self.like.sharding
         whole = np.full(shape, padding, np.int32)
         whole.reshape(-1, shape[2])[self.batches.rows] = rows
-        if placed.is_fully_addressable:  # The compiled step then places it, and sooner.
+        if placed.is_fully_addressable:  # The compiled step shards a NumPy array faster itself.
             return whole
         return jax.make_array_from_callback(shape, placed, whole.__getitem__)

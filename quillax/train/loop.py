@@ -1,4 +1,4 @@
-"""The training loop: step, log, validate, save, and stop cleanly."""
+"""The training loop: step, log, validate, call back, save, and stop cleanly."""
 
 import contextlib
 import copy
@@ -317,7 +317,7 @@ class Loop:
         return lowered.compile()
 
     def _precompile(self) -> list[Future[None]]:
-        """A small model's steps leave cores idle, which can compile all that comes after them."""
+        """Compile validation, checksums and sampling on cores that a small model leaves idle."""
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state))
         if jax.device_count() > 1 or size > MAX_STATE_BYTES_TO_PRECOMPILE:
             return []

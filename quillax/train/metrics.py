@@ -35,7 +35,7 @@ class MetricsLog(contextlib.ExitStack):
         self.folder, self.path = folder, folder.metrics
         self.last: Row = {}
         self._content = bytearray()
-        self._trackers: list[Callable[[dict[str, float], int], Any]] = []
+        self._trackers: list[Callable[[dict[str, float], int], None]] = []
         if not cluster.is_first():
             return
         for row in folder.metric_rows():
@@ -85,9 +85,12 @@ class MetricsLog(contextlib.ExitStack):
                 writer = self.enter_context(
                     tensorboardX.SummaryWriter(logs, purge_step=resumed_at + 1)
                 )
-            self._trackers.append(
-                lambda row, step: [writer.add_scalar(*item, step) for item in row.items()]
-            )
+
+            def add_scalars(row: dict[str, float], step: int) -> None:
+                for name, value in row.items():
+                    writer.add_scalar(name, value, step)
+
+            self._trackers.append(add_scalars)
         if project := run.config.train.wandb:
             import wandb
 

@@ -32,18 +32,19 @@ class Dispatched(NamedTuple):
 
 class Monitor:
     def __init__(self, run: Run, plan: Plan, metrics: MetricsLog) -> None:
-        self.run, self.metrics, mesh = run, metrics, plan.model.kernels.mesh
+        self.run, self.metrics = run, metrics
         self.step_tokens = run.config.train.batch_size * run.config.row_length
         self.vocab_size = plan.model.vocab_size
         self.token_flops = flops_per_token(
             plan.model, plan.row_length, freeze_embeddings=run.config.optimizer.freeze_embeddings
         )
         self.bad_steps = 0
-        peak = plan.device.peak_flops
-        self._peak_speed = peak and mesh and peak * mesh.size / self.token_flops
+        """How many steps in a row, up to the last one read, have been bad."""
+        peak, mesh = plan.device.peak_flops, plan.model.kernels.mesh
+        self._peak_speed = peak * mesh.size / self.token_flops if peak and mesh else None
         self._clock = time.perf_counter()
         self._steps, self._seconds, self._data_wait = 0, 0.0, 0.0
-        self._at_last_row = 0, 0.0
+        self._at_last_row = self._steps, self._seconds
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -62,8 +63,10 @@ class Monitor:
         """Wait for a step to finish, and describe it."""
         step, metrics, data_wait = dispatched
         loss, norm = float(metrics.loss), float(metrics.gradient_norm)
-        started, self._clock = self._clock, time.perf_counter()
-        self._steps, self._seconds = self._steps + 1, self._seconds + self._clock - started
+        now = time.perf_counter()
+        self._steps += 1
+        self._seconds += now - self._clock
+        self._clock = now
         self._data_wait += data_wait
         steps, seconds = self._at_last_row
         speed = (self._steps - steps) * self.step_tokens / (self._seconds - seconds)
@@ -103,4 +106,5 @@ class Monitor:
     def write(self, row: Row, *, always: bool = False) -> None:
         if always or row["step"] % self.run.config.train.log_every == 0:
             self.metrics.write(row)
-            self._at_last_row, self._data_wait = (self._steps, self._seconds), 0.0
+            self._at_last_row = self._steps, self._seconds
+            self._data_wait = 0.0

@@ -25,6 +25,7 @@ FINETUNING_ROW = 1024
 # AdamW's rates for fine-tuning. A wider model takes a smaller one, unless only adapters move.
 RATE_TIMES_WIDTH, WIDTH_SCALED_RATE, LORA_RATE = 0.06, 5e-4, 5e-4
 
+# The model's settings that may differ from those of the parent whose weights it takes.
 _MAY_CHANGE = {"dropout", "lora_rank", "lora_alpha", "context", "window", "global_every"}
 _PLUGIN_SETTINGS = (
     ("model", "block"),
@@ -44,7 +45,7 @@ def inherited(
     if not earlier and hub.is_foreign(parent):
         return finetuning(parent, run_dir, *layers)  # It has no recipe to hand down.
     run = earlier or RunFolder(parent).read()
-    allowed = _with_those_typed(allow_plugin, layers)
+    allowed = _allowed_plugins(allow_plugin, layers)
     for name in _plugin_names(run.config.to_dict()):
         check_allowed(name, allowed, run_dir if earlier else parent)
     typed = {key.replace("-", "_") for layer in layers for key in layer.get("data", ())}
@@ -53,8 +54,8 @@ def inherited(
     if "validation" in typed:
         layers = ({"data": {"validation_targets": None}}, *layers)
     # Only the user's own settings say where anything is written or sent.
-    unsent = {"train": dict.fromkeys(("tensorboard", "profile", "wandb"))}
-    config = run.config.updated(unsent, *layers)
+    no_outputs = {"train": dict.fromkeys(("tensorboard", "profile", "wandb"))}
+    config = run.config.updated(no_outputs, *layers)
     taken = taken_from_record(config.data, typed)
     if earlier:
         check_named(taken, run_dir, parent)
@@ -69,7 +70,7 @@ def finetuning(
     """The parent's shape and tokenizer, with the fine-tuning recipe, with changes."""
     if RunFolder(run_dir).existing_run():
         return inherited(parent, run_dir, *layers, allow_plugin=allow_plugin)
-    stored = open_model(parent, allow_plugin=_with_those_typed(allow_plugin, layers))
+    stored = open_model(parent, allow_plugin=_allowed_plugins(allow_plugin, layers))
     start = Config(stored.config.model, DataConfig(tokenizer=stored.location))
     layers = *read_preset("finetune"), *layers
     asked = start.updated(*layers)
@@ -95,7 +96,7 @@ def _plugin_names(settings: Mapping[str, Any]) -> list[Any]:
     return names
 
 
-def _with_those_typed(allowed: Allowed, layers: Sequence[Mapping[str, Any]]) -> list[Any]:
+def _allowed_plugins(allowed: Allowed, layers: Sequence[Mapping[str, Any]]) -> list[Any]:
     """A plug-in that the user's own settings name needs no --allow-plugin."""
     typed = [name for layer in layers for name in _plugin_names(layer)]
     return typed + ([allowed] if isinstance(allowed, str) else list(allowed))
@@ -103,6 +104,8 @@ def _with_those_typed(allowed: Allowed, layers: Sequence[Mapping[str, Any]]) -> 
 
 @dataclass(frozen=True)
 class Parent:
+    """The model that `--from` names, and which of its checkpoints a new run starts from."""
+
     stored: StoredModel
     origin: Origin
 
@@ -162,6 +165,7 @@ class Parent:
         return position if self.origin.is_branch else structs.replace(position, batches=0)
 
     def ramp(self, config: Config, steps: int) -> Ramp | None:
+        """What keeps a branch's learning rate continuous."""
         if not (trunk := self.trunk):
             return None
         before = trunk.config.optimizer, trunk.steps, trunk.history.ramp
@@ -169,6 +173,7 @@ class Parent:
 
 
 def embedding_donor(config: Config) -> StoredModel:
+    """The model that `train.embeddings_from` names, if its width fits."""
     donor = open_model(str(config.train.embeddings_from), allow_plugin=config.model.plugins)
     if (width := donor.config.model.width) != config.model.width:
         raise InputError(

@@ -23,7 +23,10 @@ from quillax.train.plan import count_steps
 
 
 class Preflight:
-    """It changes nothing in the folder, and opens no model that the user has not named."""
+    """Works out whether a command starts, resumes, branches or rewinds a run.
+
+    It changes nothing in the folder, and opens no model that the user has not named.
+    """
 
     def __init__(
         self,
@@ -115,7 +118,7 @@ class Preflight:
         return Run(config, corpus.tokenizer, history), model
 
     def count_steps(self, config: Config, model: Transformer, tokens: Sequence[int]) -> int:
-        """Of a new run, whose sources have these many tokens."""
+        """The length of a new run, given each source's count of tokens."""
         steps = count_steps(config, model, list(tokens))
         if steps <= self.first_step:
             raise InputError(

@@ -9,6 +9,9 @@ from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.saved.run_folder import Run
 
+# Here None is a choice, and does not mean "as the run had it".
+_NEVER_FILLED = (*BUDGETS, "block", "feed_forward")
+
 _FIXED = {
     # The data's fingerprint stands in for its other settings.
     "data": {"weights", "validation", "isolate_documents"},
@@ -19,7 +22,7 @@ _FIXED = {
 
 
 def continued(config: Config, run: Run) -> Config:
-    """`config`, with what it leaves open read from the run. Any real change is refused."""
+    """`config`, with its unset values taken from the run. Any real change is refused."""
     config, changes = compared(config, run.config, _FIXED)
     if changes:
         raise InputError(
@@ -30,7 +33,7 @@ def continued(config: Config, run: Run) -> Config:
 
 
 def fixed_settings(config: Config) -> dict[str, object]:
-    """Those that decide the weights, given the data."""
+    """The settings that decide the weights, given the data. A resumed run cannot change them."""
     values = config.to_dict()
     return {
         f"{section}.{key}": _comparable(config, key, values[section][key])
@@ -40,15 +43,11 @@ def fixed_settings(config: Config) -> dict[str, object]:
 
 
 def compared(new: Config, old: Config, fixed: Mapping[str, Collection[str]]) -> tuple[Config, str]:
-    """`new` with its open `fixed` settings filled from `old`, and how the rest of them differ."""
+    """`new` with its unset `fixed` settings taken from `old`, and a list of those that differ."""
     asked, saved, changes = new.to_dict(), old.to_dict(), []
     for section, key in sorted((name, key) for name in fixed for key in fixed[name]):
         before, now = saved[section][key], asked[section][key]
-        if (
-            now is None
-            and key not in (*BUDGETS, "block", "feed_forward")
-            and not _is_path(key, before)
-        ):
+        if now is None and key not in _NEVER_FILLED and not _is_path(key, before):
             asked[section][key] = before
         elif _comparable(new, key, now) != _comparable(old, key, before):
             changes.append(f"{section}.{key.replace('_', '-')} was {before}, now {now}")
@@ -89,6 +88,7 @@ def _is_path(key: str, value: object) -> bool:
 
 
 def _comparable(config: Config, key: str, value: object) -> object:
+    """A setting's effect, so that two ways to write the same one are equal."""
     derived = {
         "mlp_ratio": config.model.hidden_width,
         "kv_heads": config.model.key_heads,

@@ -50,12 +50,13 @@ def _level_after_branch(config: OptimizerConfig, step: int, steps: int, ramp: Ra
 
 
 def _decay_left(config: OptimizerConfig, step: int, steps: int) -> float:
-    """From 1 down to 0. The fall would end one step after the last, which therefore learns."""
+    """The fraction of the decay to come. It is 0 just after the last step, so no rate is 0."""
     span = (config.decay if config.schedule == "wsd" else 1 - config.warmup) * steps
     return min(1.0, (steps + 1 - step) / span) if span else 1.0
 
 
 def _decayed(config: OptimizerConfig, level: float, left: float) -> float:
+    """`level`, a fraction of the peak rate, once only `left` of its decay remains."""
     if config.schedule == "cosine":
         left = (1 - math.cos(math.pi * left)) / 2
     floor = min(config.final_rate, level)

@@ -11,6 +11,8 @@ from typing import Any, Self
 from quillax import cluster
 from quillax.errors import DivergedError, Stopped
 
+POLL_SECONDS = 0.05
+
 
 class StopRequest:
     """While this is entered, a signal only sets `signal_number`."""
@@ -39,9 +41,10 @@ class StopRequest:
 
     def wait_for[Value](self, work: Future[Value]) -> Value:
         """The result, unless a signal comes first."""
-        while cluster.all_reduce_max(not wait([work], timeout=0.05).done)[0]:
+        while cluster.all_reduce_max(not wait([work], timeout=POLL_SECONDS).done)[0]:
             self.check()
-            time.sleep(0.05 * work.done())  # Another host is still busy.
+            if work.done():  # Another host is still busy, and `wait` no longer pauses.
+                time.sleep(POLL_SECONDS)
         self.check()
         return work.result()
 

@@ -1,10 +1,10 @@
-"""The state that a run begins with: new, another model's, or a mixture of the two."""
+"""The state that a run begins with: fresh weights, another model's, or some of each."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.stages import Wrapped
 from jaxtyping import Array, ArrayLike
 
 from quillax.config import OptimizerConfig
@@ -35,29 +35,30 @@ def first_state(run: Run, plan: Plan) -> tuple[int, TrainState]:
             return step, TrainState(**state)
         given = open_model(origin.run, origin.step, config.model.plugins).params(mesh)
     elif config.train.embeddings_from:
-        given = {"embedding": _donated_table(run, model, mesh)}
-    # Only whole weights can lend their memory to the state.
-    is_whole = origin and config.model.positions != "learned"
-    program = _program(model, config.optimizer.without_schedule(), donate=bool(is_whole))
+        given = {"embedding": _pretrained_embedding(run, model, mesh)}
+    # The state can reuse the given arrays' memory only if their shapes stay the same, and a table
+    # of learned positions may be cut to a shorter context.
+    donate = origin is not None and config.model.positions != "learned"
+    program = _program(model, config.optimizer.without_schedule(), donate=donate)
     return 0, program(given, key_data(config.train.seed))
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
-def _program(model: Transformer, config: OptimizerConfig, *, donate: bool) -> Any:
-    start = functools.partial(_started, model, config)
+def _program(model: Transformer, config: OptimizerConfig, *, donate: bool) -> Wrapped:
+    start = functools.partial(_state_around, model, config)
     placed = state_shardings(model, config)
     return model.kernels.jit(start, out_shardings=placed, donate_argnums=(0,) if donate else ())
 
 
-def _started(
+def _state_around(
     model: Transformer, config: OptimizerConfig, given: Params, key: ArrayLike
 ) -> TrainState:
-    # A table of learned positions may be cut short. The compiler drops unused initial values.
-    fitted = map_weights(lambda weight, value: value[: weight.shape[0]], model, given)
-    return state_from(model, config, overlaid(initial_params(model, random_key(key)), fitted))
+    """The `given` weights, and fresh ones for the rest. The compiler drops those not needed."""
+    truncated = map_weights(lambda weight, value: value[: weight.shape[0]], model, given)
+    return state_from(model, config, overlaid(initial_params(model, random_key(key)), truncated))
 
 
-def _donated_table(run: Run, model: Transformer, mesh: Mesh) -> Array:
+def _pretrained_embedding(run: Run, model: Transformer, mesh: Mesh) -> Array:
     table = next(embedding_donor(run.config).pieces(mesh))["embedding"].astype(jnp.float32)
     table = table[: run.tokenizer.vocab_size]
     if model.config.normalises_embeddings and not run.config.optimizer.freeze_embeddings:

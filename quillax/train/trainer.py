@@ -179,8 +179,9 @@ def _announce(run: Run, plan: Plan, batches: Batches) -> None:
 
 def _memory_advice(config: Config, plan: Plan) -> str:
     return (
-        f"Out of memory, with batch size {config.train.batch_size}, accumulation over "
+        f"Out of memory, with batch size {config.train.batch_size}, gradient accumulation over "
         f"{plan.micro_batches} micro-batches of {plan.micro_batch_size} a device, and "
-        f"rematerialisation '{plan.model.remat}'.\nLower --train.micro-batch-size, set "
-        "--train.remat full, or raise --mesh.fsdp or --mesh.tensor. None changes the result."
+        f"activation checkpointing (remat) '{plan.model.remat}'.\n"
+        "Lower --train.micro-batch-size, set --train.remat full, or raise --mesh.fsdp or "
+        "--mesh.tensor. None changes the result."
     )

@@ -1,7 +1,9 @@
 import csv
 import os
 import signal
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import optax
@@ -12,7 +14,9 @@ from quillax.train.callbacks import Snapshot
 from quillax.train.metric_names import STANDARD
 from tests.helpers import (
     assert_same_run,
+    finish,
     fit,
+    free_port,
     metrics,
     saved_state,
     saved_steps,
@@ -94,6 +98,47 @@ def test_a_failure_loses_no_step_and_no_metric(
     assert_same_run(tmp_path, watched)
     for name in "weights/norm", "n", "callbacks_pending":
         assert logged(tmp_path, name) == logged(watched, name)
+
+
+# A user's script, whose callback all-reduces, and then fails on one host.
+SCRIPT = """
+import sys, jax, optax, quillax
+from tests.helpers import toy_config
+folder, data, address, host, failing_host = sys.argv[1:]
+def norm(snapshot):
+    value = float(jax.jit(optax.tree.norm)(snapshot.params))
+    return {"norm": 1 / 0 if host == failing_host else value}
+config = toy_config(data, mesh={"fsdp": 2})
+job = quillax.ClusterConfig(coordinator=address, num_processes=2, process_id=int(host))
+quillax.Trainer(config, folder, cluster=job, callbacks=[quillax.Callback(norm, every=3)]).fit(4)
+"""
+
+
+@pytest.mark.slow
+def test_a_failure_on_one_host_stops_both_and_both_call_again(text_file, tmp_path):
+    def start_hosts(failing_host):
+        command = sys.executable, "-c", SCRIPT, tmp_path, text_file, f"127.0.0.1:{free_port()}"
+        environment = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=1"}
+        return [
+            subprocess.Popen(
+                [*command, host, failing_host],
+                cwd=Path(__file__).parents[2],
+                env=environment,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            for host in "01"
+        ]
+
+    first, second = start_hosts(failing_host="1")
+    assert "ZeroDivisionError" in finish(second, 1)[1]
+    assert "Another process of this job failed" in finish(first, 1)[1]
+    assert saved_steps(tmp_path) == [3]
+    for host in start_hosts(failing_host="none"):
+        finish(host)
+    assert list(logged(tmp_path, "norm")) == [3, 4]
+    expected = optax.tree.norm(saved_state(tmp_path, 3)["params"])
+    assert logged(tmp_path, "norm")[3] == pytest.approx(float(expected))
 
 
 @pytest.mark.parametrize(

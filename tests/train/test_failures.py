@@ -186,7 +186,7 @@ def test_a_bad_last_step_is_divergence(tmp_path, text_file):
 
 def test_running_out_of_memory_says_what_to_change(tmp_path, text_file):
     error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
-    advice = r"batch size 8, accumulation.*rematerialisation.*\n.*micro-batch-size"
+    advice = r"batch size 8, gradient accumulation.*activation checkpointing.*\n.*micro-batch-size"
     with (
         mock.patch.object(Loop, "_dispatch", side_effect=error),
         pytest.raises(quillax.QuillaxError, match=advice),
