@@ -38,8 +38,8 @@ def score_with_cache(
         )
     if isinstance(tokens, PackedRows):
         raise InputError("carry is for plain text, not for chats.")
-    reach = max(min(context, spec.window or context) for spec in config.layer_specs)
-    cache = Cache.empty(config, 1, reach + CHUNK, model.kernels.cache_type)
+    widest_window = max(min(context, spec.window or context) for spec in config.layer_specs)
+    cache = Cache.empty(config, 1, widest_window + CHUNK, model.kernels.cache_type)
     cache, step = cache._replace(segments=cache.positions * 0), _jitted(model.clone(config=config))
 
     def loss(batch: Batch) -> jax.Array:

@@ -79,8 +79,9 @@ def curves(runs: Sequence[Summary], scores: Scores) -> list[Figure]:
 
 
 def _averaged(label: str, pairs: np.ndarray) -> Iterator[Series]:
-    """Means over stretches that are equally long on the logarithmic axis, if there are any."""
-    if len(pairs := pairs[np.isfinite(pairs).all(axis=1)]):
+    """The finite (x, y) pairs, averaged in bins of equal width on the logarithmic axis."""
+    pairs = pairs[np.isfinite(pairs).all(axis=1)]
+    if len(pairs):
         edges = np.unique(np.geomspace(1, len(pairs), MAX_CURVE_POINTS).round().astype(int))
         x, y = np.array([part.mean(axis=0) for part in np.split(pairs, edges[:-1])]).T
         yield Series(label, "line" if len(x) > 1 else "points", x, y)
@@ -91,9 +92,8 @@ def by_context(runs: Sequence[Summary]) -> list[Figure]:
     groups = collections.defaultdict(list)
     for run in runs:
         data, architecture = run.config.data, run.config.model.architecture
-        groups[run.history.data_fingerprint, data.validation, architecture, *data.shares].append(
-            run
-        )
+        mixture = run.history.data_fingerprint, data.validation, architecture, *data.shares
+        groups[mixture].append(run)
     found = [series for members in groups.values() if (series := _by_context(members))]
     names = ["contexts", *(f"contexts-{number}" for number in range(2, len(found) + 1))]
     return [

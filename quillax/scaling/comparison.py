@@ -34,8 +34,10 @@ def compared(runs: Sequence[Summary], scores: Scores) -> list[dict[str, Any]]:
     for run in runs:
         settings, basis = run.settings, scores.by_run[run.name].basis
         label = {key: settings[key] for key in keys}
-        label |= {} if has_one_start else {"from": starts[run.name]}
-        label |= {} if has_one_basis else {"scored_on": basis}
+        if not has_one_start:
+            label["from"] = starts[run.name]
+        if not has_one_basis:
+            label["scored_on"] = basis
         group = basis, run.tokenizer, *label.values()
         groups[group].append(run)
         labels[group] = label
@@ -45,19 +47,20 @@ def compared(runs: Sequence[Summary], scores: Scores) -> list[dict[str, Any]]:
     }
     order = sorted(groups, key=lambda group: (group[0], _mean(losses[group]) or np.inf))
 
-    rows, leaders = [], dict[str, dict[int, float]]()
+    rows = []
+    best_by_basis: dict[str, dict[int, float]] = {}
     for group in order:
         own, statuses = losses[group], [run.status for run in groups[group]]
-        best = leaders.setdefault(group[0], own)
-        gaps = [own[seed] - best[seed] for seed in own if seed in best and own is not best]
+        best = best_by_basis.setdefault(group[0], own)
+        differences = [own[seed] - best[seed] for seed in own if seed in best and own is not best]
         rows.append(
             labels[group]
             | {"n": len(own)}
             | {status: statuses.count(status) for status in ("diverged", "unfinished")}
             | _estimate(list(own.values()), scores.metric, "low", "high")
             | _source_columns(groups[group], scores)
-            | {"pairs": len(gaps)}
-            | _estimate(gaps, "difference", "difference_low", "difference_high")
+            | {"pairs": len(differences)}
+            | _estimate(differences, "difference", "difference_low", "difference_high")
         )
     return _with_custom_metrics(rows, [groups[group] for group in order])
 
@@ -93,7 +96,7 @@ def _source_columns(runs: Sequence[Summary], scores: Scores) -> dict[str, float 
 
 
 def _by_seed(runs: Sequence[Summary], losses: Sequence[float | None]) -> dict[int, float]:
-    """Runs with the same seed are one piece of evidence."""
+    """The mean loss for each seed, since runs with the same seed are not independent."""
     found = collections.defaultdict(list)
     for run, loss in zip(runs, losses, strict=True):
         if loss is not None:
@@ -106,10 +109,11 @@ def _mean(by_seed: dict[int, float]) -> float | None:
 
 
 def _estimate(values: list[float], *names: str) -> dict[str, float | None]:
+    """The mean and the ends of its Student's t interval, under these three names."""
     from scipy.special import stdtrit
 
     mean, count = float(np.mean(values)) if values else None, len(values)
     if mean is None or count == 1:
         return dict(zip(names, (mean, None, None), strict=True))
-    reach = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * np.std(values, ddof=1) / count**0.5)
-    return dict(zip(names, (mean, mean - reach, mean + reach), strict=True))
+    margin = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * np.std(values, ddof=1) / count**0.5)
+    return dict(zip(names, (mean, mean - margin, mean + margin), strict=True))
