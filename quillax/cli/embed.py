@@ -8,12 +8,8 @@ from quillax.cli.output import print_json
 def add_flags(parser: Parser) -> None:
     add_model(parser)
     source = parser.add_mutually_exclusive_group(required=True)
-    parser.add_argument(
-        "--text", "--prompt", metavar="TEXT", type=text, action="append", group=source
-    )
-    parser.add_argument(
-        "--input", metavar="FILE.jsonl", help='One {"text": ...} a line.', group=source
-    )
+    source.add_argument("--text", "--prompt", metavar="TEXT", type=text, action="append")
+    source.add_argument("--input", metavar="FILE.jsonl", help='One {"text": ...} a line.')
     add_action(parser, _embed)
 
 

@@ -28,10 +28,22 @@ class Parser(argparse.ArgumentParser):
         self.subcommands: Mapping[str, "Parser"] = {}
         super().__init__(allow_abbrev=False, **options)
 
-    def add_argument(self, *names: str, group: Any = None, **options: Any) -> argparse.Action:
-        """Pass one of this parser's groups as `group`: its own method would not record the flag."""
-        add = group.add_argument if group else super().add_argument
-        action = add(*names, **options)
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        return self._recorded(super().add_argument(*names, **options))
+
+    def add_argument_group(self, *texts: Any, **options: Any) -> Any:
+        return self._recording(super().add_argument_group(*texts, **options))
+
+    def add_mutually_exclusive_group(self, **options: Any) -> Any:
+        return self._recording(super().add_mutually_exclusive_group(**options))
+
+    def _recording(self, group: Any) -> Any:
+        """The group, which now also records its flags here."""
+        add = group.add_argument
+        group.add_argument = lambda *names, **options: self._recorded(add(*names, **options))
+        return group
+
+    def _recorded(self, action: argparse.Action) -> argparse.Action:
         self.flags |= dict.fromkeys(action.option_strings, action)
         return action
 
@@ -179,9 +191,8 @@ def add_settings(
     for setting in settings_of(section):
         if only is None or setting.name in only:
             flag = f"--{section.PREFIX}{setting.key}"
-            parser.add_argument(
+            group.add_argument(
                 *(["--data", flag] if flag == "--data.paths" else [flag]),
-                group=group,
                 dest=section.PREFIX + setting.name,
                 default=argparse.SUPPRESS,
                 help=setting.description.replace("%", "%%"),

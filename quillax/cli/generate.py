@@ -19,12 +19,8 @@ from quillax.generate.options import Sampling
 def add_flags(parser: Parser) -> None:
     add_model(parser)
     source = parser.add_mutually_exclusive_group(required=True)
-    parser.add_argument(
-        "--prompt", metavar="TEXT", type=text, help="The text to continue.", group=source
-    )
-    parser.add_argument(
-        "--input", metavar="FILE.jsonl", help='One {"prompt": ...} a line.', group=source
-    )
+    source.add_argument("--prompt", metavar="TEXT", type=text, help="The text to continue.")
+    source.add_argument("--input", metavar="FILE.jsonl", help='One {"prompt": ...} a line.')
     parser.add_argument(
         "--output", metavar="FILE.jsonl", help="For --input's results. The same command resumes it."
     )
