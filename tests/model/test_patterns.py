@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import quillax
+from quillax import sharding
 from quillax.batch import PADDING, Batch, Tokens
 from quillax.model import Cache, Kernels, flops_per_token, initial_params
 from quillax.model.stack import is_scanned
@@ -153,8 +154,9 @@ def test_endings_of_one_beginning_each_continue_its_state(hybrid):
 
 def test_carried_scoring_resets_the_state_between_documents(hybrid, tmp_path):
     lm, reference = hybrid
-    # The second document ends with the first segment, and the third spans two.
-    documents = [np.random.default_rng(n).integers(65, 115, n).tolist() for n in (1, 253, 280)]
+    # One document begins exactly where a segment of 256 tokens does, and others span two.
+    lengths = 1, 252, 256, 280
+    documents = [np.random.default_rng(n).integers(65, 115, n).tolist() for n in lengths]
     for number, ids in enumerate(documents):
         (tmp_path / f"{number}.txt").write_bytes(bytes(ids))
     each = [token_losses(reference([256, *ids[:-1]]), ids) for ids in documents]
@@ -178,3 +180,30 @@ def test_carried_scoring_resets_the_state_between_documents(hybrid, tmp_path):
 def test_a_pattern_that_cannot_mean_what_it_says_is_refused(settings, message):
     with pytest.raises(quillax.InputError, match=message):
         quillax.ModelConfig(**settings)
+
+
+@pytest.mark.slow
+def test_a_convolution_shards_in_training_and_decoding(tmp_path):
+    settings = {"pattern": ("convolution", "attention"), "lora_rank": 2, "bias": "all"}
+    params = random_params(toy_model(**settings))
+    positions, segments = np.r_[0:11, 0:13], np.repeat([1, 2], [11, 13])
+    batch = Batch(Tokens(IDS, np.tile(positions, (2, 1)), np.tile(segments, (2, 1))), IDS)
+
+    def gradients(kernels):
+        model = toy_model(kernels, **settings)
+        found, _ = jax.jit(jax.grad(model.loss, has_aux=True))(params, batch)
+        return found["blocks"]["convolution"]
+
+    split = Kernels(mesh=sharding.make_mesh((1, 2, 2, 2)))
+    assert_trees_close(gradients(split), gradients(Kernels()), 1e-4)
+
+    model, params = random_run(tmp_path, pattern=settings["pattern"])
+    (made,) = quillax.load(tmp_path, "float32", tensor=2).generate([[3, 1, 4]], **GREEDY)
+    assert_greedy(lambda ids: numpy_logits(model, params, ids), [3, 1, 4], made)
+
+
+def test_a_convolution_runs_on_bfloat16_activations():
+    model = toy_model(Kernels("bfloat16", activations="bfloat16"), pattern=("convolution",))
+    params = random_params(model)
+    logits, _ = compiled(model)(params, Tokens(IDS))
+    assert 1e-4 < np.abs(logits[0] - numpy_logits(model, params, IDS[0])).mean() < 0.05
