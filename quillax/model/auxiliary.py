@@ -9,8 +9,6 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float
 
-from quillax.errors import InputError
-
 Sown = Mapping[str, Any]
 """What Flax collected from one layer: {collection: {part: ... {name: (value, ...)}}}."""
 
@@ -29,19 +27,18 @@ class Aux(NamedTuple):
         found: dict[str, dict[str, list[Array]]] = {name: defaultdict(list) for name in cls._fields}
         for sown in layers:
             for (collection, *_, name), values in flatten_dict(sown).items():
-                if collection not in found:
-                    raise InputError(
-                        f"A part puts {name!r} in the Flax collection {collection!r}, which "
-                        'training would drop. Only "losses" and "statistics" are read.'
-                    )
-                found[collection][name] += jax.tree.leaves(values)
+                if collection in found:
+                    found[collection][name] += jax.tree.leaves(values)
         losses = {name: _total(each) for name, each in found["losses"].items()}
         means = {name: _total(each) / len(each) for name, each in found["statistics"].items()}
         return cls(losses, jax.lax.stop_gradient(means))
 
 
 def row_means(sown: Sown, batch: int) -> Sown:
-    """A value whose first axis is the batch gives a mean for each row, and any other one mean."""
+    """A value whose first axis is the batch gives a mean for each row, and any other one mean.
+
+    Collections that `Aux` does not read keep only their names, for `check_parts` to refuse.
+    """
 
     def mean(value: Array) -> Array:
         value = jnp.asarray(value, jnp.float32)
@@ -49,7 +46,10 @@ def row_means(sown: Sown, batch: int) -> Sown:
             value.reshape(batch, -1).mean(axis=1) if value.shape[:1] == (batch,) else value.mean()
         )
 
-    return jax.tree.map(mean, sown)
+    return {
+        collection: jax.tree.map(mean if collection in Aux._fields else lambda _: None, values)
+        for collection, values in sown.items()
+    }
 
 
 def _total(values: Sequence[Array]) -> Array:

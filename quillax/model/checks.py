@@ -4,16 +4,19 @@ A part that breaks one would otherwise train to a fine loss, and then generate n
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import flax.errors
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 
 from quillax.batch import PADDING, Tokens
 from quillax.config import ModelConfig
 from quillax.errors import InputError
+from quillax.model.auxiliary import Aux
 from quillax.model.cache import Cache
 from quillax.model.kernels import Kernels
 from quillax.model.kernels.hardware import Device
@@ -29,23 +32,24 @@ SAME_PROGRAM, OTHER_PROGRAM = 1e-4, 2e-3
 @functools.cache
 def check_parts(config: ModelConfig) -> None:
     """Raise an InputError that names the first rule that the model's plug-ins break, if any."""
-    _check(config, "causality", "independence", "decoding", "packing")
+    rules = _Probe.causality, _Probe.independence, _Probe.decoding, _Probe.packing
+    _check(config, _Probe.collections, *rules)
 
 
 @functools.cache
 def check_decoding(config: ModelConfig) -> None:
     """Only the rule that generation depends on. A plug-in may have changed since it trained."""
-    _check(config, "decoding")
+    _check(config, _Probe.decoding)
 
 
-def _check(config: ModelConfig, *rules: str) -> None:
+def _check(config: ModelConfig, *rules: "Callable[[_Probe], None]") -> None:
     if not config.plugins or config.context < 4:
         return
     try:
         with jax.default_matmul_precision("highest"):
             probe = _Probe(config)
             for rule in rules:
-                getattr(probe, rule)()
+                rule(probe)
     except flax.errors.FlaxError as error:
         raise InputError(f"{_subject(config)} cannot run as a part: {error}") from None
 
@@ -61,8 +65,7 @@ class _Probe:
         self.config = config = _shrunk(config)
         kernels = Kernels(platform=Device.at_hand().platform, once=True)
         model = Transformer(config, kernels, vocab_size=VOCABULARY)
-        self.forward = kernels.jit(model.forward_with_aux)
-        self.forward_cached = kernels.jit(model.forward)
+        self.forward = kernels.jit(lambda params, *inputs: model.apply({"params": params}, *inputs))
         self.rng, self.length = np.random.default_rng(0), min(config.context, LONGEST_ROW)
         initial = kernels.jit(lambda: initial_params(model, jax.random.key(0)))()
         self.params = jax.device_put(map_weights(self._perturbed, model, initial))
@@ -72,6 +75,16 @@ class _Probe:
         self.expected = self._hidden(self.ids)
         if not np.isfinite(self.expected).all():
             raise InputError(f"{_subject(config)} gives NaN or infinity on random weights.")
+
+    def collections(self) -> None:
+        for sown in self.forward(self.params, Tokens(self.ids, source=self.source)).sown:
+            for collection, *_, name in flatten_dict(sown):
+                if collection not in Aux._fields:
+                    raise InputError(
+                        f"{_subject(self.config)} puts {name!r} in the Flax collection "
+                        f"{collection!r}, which training would drop. Only 'losses' and "
+                        "'statistics' are read."
+                    )
 
     def causality(self) -> None:
         if not self.config.is_causal:
@@ -108,7 +121,7 @@ class _Probe:
             span, edges = slice(start, start + count), ((0, 0), (0, padding))
             padded = np.pad(positions[:, first:][:, span], edges, constant_values=PADDING)
             tokens = Tokens(np.pad(ids[:, span], edges), padded, source=source)
-            hidden, cache = self.forward_cached(self.params, tokens, cache)
+            hidden, cache, _ = self.forward(self.params, tokens, cache)
             return np.asarray(hidden)[:, :count]
 
         chunk = self.length // 3
@@ -133,7 +146,7 @@ class _Probe:
 
         def second_document(first: np.ndarray) -> np.ndarray:
             tokens = Tokens(np.where(is_second, self.ids, first), positions, segments, None, source)
-            return np.asarray(self.forward(self.params, tokens)[0])[:, cut:]
+            return np.asarray(self.forward(self.params, tokens).hidden)[:, cut:]
 
         self._require(
             second_document(self.other_ids),
@@ -144,7 +157,7 @@ class _Probe:
         )
 
     def _hidden(self, ids: np.ndarray) -> np.ndarray:
-        return np.asarray(self.forward(self.params, Tokens(ids, source=self.source))[0])
+        return np.asarray(self.forward(self.params, Tokens(ids, source=self.source)).hidden)
 
     def _perturbed(self, weight: Weight, value: Any) -> np.ndarray:
         """A new block ends in zeros, which would hide any fault. Vectors keep a positive sign."""

@@ -28,6 +28,8 @@ from quillax.model.positions import SCHEMES, Rotate
 from quillax.model.roles import declared
 from quillax.model.stacked import Params, layers_with, split_into_periods, unstacked
 
+_ALL_BUT_PARAMS = nn.DenyList("params")
+
 RunLayer = Callable[..., tuple[HiddenStates, State | None, Sown]]
 
 
@@ -64,30 +66,41 @@ class Stack(Part):
         x = x.astype(self.kernels.activations)
         rotate = scheme.rotation(positions)
 
-        def initial(key: Array) -> Params:
-            return self._initial_weights(key, lambda b, key: b.init(key, x, mask, rotate, **inputs))
+        def init_block(block: Part, key: Array) -> Any:
+            return block.init(key, x, mask, rotate, **inputs)
 
-        weights: Any = self.parameter("blocks", initial)
+        weights = self.parameter("blocks", functools.partial(self._initial_weights, init_block))
         if self.is_initializing():
             return StackOutput(self.norm("final_norm", x), None, [])
-
-        # A loaded model keeps a list of layers, since slicing a stack would copy its weights.
-        is_stacked = not isinstance(weights, list)
-        scans = is_stacked and cache is None and is_scanned(config, self.kernels)
-        run = self._layer_function(rotate, dropout_keys, inputs, scans=scans)
-        if scans:
-            x, sown = _scanned(run, config, x, mask, weights)
-        else:
-            specs, indices = config.layer_specs, range(config.layers)
-            layers = unstacked(weights, specs) if is_stacked else weights
-            if cache is None:
-                x, _, sown = _unrolled(run, specs, x, mask, layers, indices)
-            else:
-                # A cache can outlast the context, and no layer has learnt to look further.
-                limited = [_within(config.context, spec) for spec in specs]
-                x, states, sown = _unrolled(run, limited, x, mask, layers, indices, cache.layers)
-                cache = Cache(states, mask.keys.positions, mask.keys.segments, cache.ids)
+        layer = self._layer_function(rotate, dropout_keys, inputs)
+        x, cache, sown = self._run_layers(layer, x, mask, weights, cache)
         return StackOutput(self.norm("final_norm", x), cache, sown)
+
+    @nn.nowrap
+    def _run_layers(
+        self, layer: RunLayer, x: HiddenStates, mask: Mask, weights: Any, cache: Cache | None
+    ) -> StackOutput:
+        """`weights` are stacked, or in a loaded model a list, since slicing would copy them."""
+        config, is_stacked = self.config, not isinstance(weights, list)
+        specs, indices = config.layer_specs, range(config.layers)
+        if is_stacked and cache is None and is_scanned(config, self.kernels):
+            run = self._checkpointed(layer, in_scan=config.layers % config.period == 0)
+            if config.period > 1:
+                run = _traced_once(run)
+            x, sown = _scanned(run, config, x, mask, weights)
+            return StackOutput(x, None, sown)
+
+        run = _traced_once(self._checkpointed(layer, in_scan=False))
+        layers = unstacked(weights, specs) if is_stacked else weights
+        if cache is None:
+            x, _, sown = _unrolled(run, specs, x, mask, layers, indices)
+            return StackOutput(x, None, sown)
+        # A cache can outlast the context, and no layer has learnt to look further.
+        limited = [_within(config.context, spec) for spec in specs]
+        x, states, sown = _unrolled(run, limited, x, mask, layers, indices, cache.layers)
+        return StackOutput(
+            x, Cache(states, mask.keys.positions, mask.keys.segments, cache.ids), sown
+        )
 
     @nn.nowrap
     def _block(self, spec: LayerSpec) -> Part:
@@ -98,7 +111,7 @@ class Stack(Part):
         return kind(config, self.kernels, spec, parent=None)
 
     @nn.nowrap
-    def _initial_weights(self, key: Array, init: Callable[[Part, Array], Any]) -> Params:
+    def _initial_weights(self, init: Callable[[Part, Array], Any], key: Array) -> Params:
         """In the layout of stacked.py. A layer's weights depend on its own key alone."""
         specs, keys = self.config.layer_specs, jax.random.split(key, self.config.layers)
 
@@ -117,9 +130,9 @@ class Stack(Part):
 
     @nn.nowrap
     def _layer_function(
-        self, rotate: Rotate, dropout_keys: Array | None, inputs: dict[str, Any], *, scans: bool
+        self, rotate: Rotate, dropout_keys: Array | None, inputs: dict[str, Any]
     ) -> RunLayer:
-        """One layer as a pure function, which is traced once for each distinct spec."""
+        """One layer as a pure function of its weights."""
 
         def layer(
             spec: LayerSpec,
@@ -136,25 +149,27 @@ class Stack(Part):
             )
             (y, new_state), sown = outputs
             if state is not None:
-                state = _like(state, new_state)
+                state = _matching(state, new_state)
             return y.astype(x.dtype), state, row_means(sown, len(x))
 
-        run: RunLayer = layer
-        if self.remat != "none":
-            kept = [MATMUL] if self.remat == "products" else []
-            policy = jax.checkpoint_policies.save_only_these_names(*kept)
-            # Outside a scan, the compiler would merge the recomputation with the forward pass.
-            in_scan = scans and self.config.layers % self.config.period == 0
-            run = jax.checkpoint(layer, policy=policy, prevent_cse=not in_scan, static_argnums=0)
-        if scans and self.config.period == 1:  # It is called only once.
-            return run
-        return jax.jit(run, static_argnums=0)
+        return layer
+
+    @nn.nowrap
+    def _checkpointed(self, layer: RunLayer, *, in_scan: bool) -> RunLayer:
+        if self.remat == "none":
+            return layer
+        kept = [MATMUL] if self.remat == "products" else []
+        policy = jax.checkpoint_policies.save_only_these_names(*kept)
+        # Outside a scan, the compiler would merge the recomputation with the forward pass.
+        return jax.checkpoint(layer, policy=policy, prevent_cse=not in_scan, static_argnums=0)
 
 
-_ALL_BUT_PARAMS = nn.DenyList("params")
+def _traced_once(layer: RunLayer) -> RunLayer:
+    """Layers with equal specs then share one trace."""
+    return jax.jit(layer, static_argnums=0)
 
 
-def _like(old: State, new: State) -> State:
+def _matching(old: State, new: State) -> State:
     """A decoding loop needs the state to keep its shapes and types."""
     before, after = (jax.tree.map(jnp.shape, state) for state in (old, new))
     if before != after:

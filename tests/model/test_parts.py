@@ -74,6 +74,12 @@ def test_a_stored_block_that_cannot_decode_still_scores(tmp_path):
         lm.generate("a")
 
 
+def test_a_stored_block_that_sows_elsewhere_can_still_take_steps():
+    model = small(block=ODD + "SowsElsewhere")
+    _, aux = jax.eval_shape(model.forward_with_aux, random_params(model), Tokens(IDS[:, :12]))
+    assert aux == ({}, {})
+
+
 def test_roles_and_flops_follow_what_parts_declare():
     stock, model = small(), small(block=ODD + "StockLayers")
     weights = map_weights(lambda weight: weight, model)["blocks"]
