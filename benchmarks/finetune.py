@@ -46,10 +46,10 @@ if flags.as_peer:
     sys.exit()
 
 from quillax import DataConfig, load_tokenizer  # noqa: E402
-from quillax.data.chat_template import with_template  # noqa: E402
-from quillax.data.conversations import read_conversations  # noqa: E402
-from quillax.data.preparation import text_files  # noqa: E402
-from quillax.data.replies import examples  # noqa: E402
+from quillax.chat.chat_template import with_template  # noqa: E402
+from quillax.chat.replies import examples  # noqa: E402
+from quillax.data.reading.conversations import read_conversations  # noqa: E402
+from quillax.data.storage.preparation import text_files  # noqa: E402
 
 with tempfile.TemporaryDirectory() as scratch, open(flags.data, encoding="utf-8") as source:
     data, encoded = f"{scratch}/data.json", f"{scratch}/encoded.json"

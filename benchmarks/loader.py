@@ -8,7 +8,7 @@ from pathlib import Path
 from measure import spread
 
 from quillax import Config
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
 from quillax.data.corpus import open_corpus
 
 parser = argparse.ArgumentParser(description=__doc__)

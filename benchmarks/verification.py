@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import quillax
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
 from quillax.data.corpus import open_corpus
-from quillax.data.stream import TokenStream
+from quillax.data.storage.stream import TokenStream
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--presets", nargs="+", default=["tiny", "small"])

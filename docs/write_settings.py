@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from quillax.config import SECTIONS, ClusterConfig
+from quillax.config.settings import settings_of
 from quillax.evaluate.options import BleuOptions, TaskOptions
 from quillax.generate.options import Sampling
 from quillax.interop.options import ExportOptions
 from quillax.serve.options import ServeOptions
-from quillax.settings import settings_of
 
 OPENING = """# Settings
 

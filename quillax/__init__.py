@@ -16,10 +16,8 @@ if TYPE_CHECKING:
         OptimizerConfig,
         TrainConfig,
     )
-    from quillax.data.preparation import prepare
-    from quillax.data.tokenizer import Tokenizer
+    from quillax.data.storage.preparation import prepare
     from quillax.data.tokenizer_training import train_tokenizer
-    from quillax.data.vocabularies import load_tokenizer
     from quillax.errors import DivergedError, InputError, QuillaxError, Stopped
     from quillax.generate.options import Completion
     from quillax.interop.export import export
@@ -29,6 +27,8 @@ if TYPE_CHECKING:
     from quillax.scaling.comparison import compare
     from quillax.scaling.fitting import fit
     from quillax.scaling.sweep import Sweep
+    from quillax.tokenizers.tokenizer import Tokenizer
+    from quillax.tokenizers.vocabularies import load_tokenizer
     from quillax.train.callbacks import Callback
     from quillax.train.origin import finetuning, inherited
     from quillax.train.trainer import Trainer
@@ -37,9 +37,9 @@ __version__ = "0.1.0.dev0"
 
 _NAMES = {
     "config": "ClusterConfig Config DataConfig MeshConfig ModelConfig OptimizerConfig TrainConfig",
-    "data.preparation": "prepare",
-    "data.tokenizer": "Tokenizer",
-    "data.vocabularies": "load_tokenizer",
+    "data.storage.preparation": "prepare",
+    "tokenizers.tokenizer": "Tokenizer",
+    "tokenizers.vocabularies": "load_tokenizer",
     "data.tokenizer_training": "train_tokenizer",
     "errors": "DivergedError InputError QuillaxError Stopped",
     "generate.options": "Completion",

@@ -1,7 +1,11 @@
 """What the data hands to the model."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import jax
+    import numpy as np
 
 UNSCORED = -1
 """The target of a token that adds nothing to the loss."""
@@ -10,19 +14,23 @@ PADDING = -1
 """The position of a token that must not enter the cache."""
 
 
+type IntArray = np.ndarray | jax.Array
+"""NumPy's on the host, and JAX's inside a compiled function."""
+
+
 class Tokens(NamedTuple):
     """Integer arrays of shape [batch, sequence].
 
-    A token attends to those of its own segment at its own position or before. With no
-    positions they count from 0, and with no segments each row is one. A token also
-    attends to the segment that `trunks` names, so that several continuations can share a prefix.
+    A token attends to those of its own segment at its own position or before. With no positions
+    they count from 0, and with no segments each row is one. A token also attends to the segment
+    that `prefix_segments` names, so that several continuations can share a prefix.
     In an encoder-decoder, each segment also attends to the same segment of the `source`.
     """
 
-    ids: Any
-    positions: Any = None
-    segments: Any = None
-    trunks: Any = None
+    ids: IntArray
+    positions: IntArray | None = None
+    segments: IntArray | None = None
+    prefix_segments: IntArray | None = None
     source: "Tokens | None" = None
 
 
@@ -30,7 +38,7 @@ class Batch(NamedTuple):
     """Tokens, and the id that should follow each."""
 
     tokens: Tokens
-    targets: Any
+    targets: IntArray
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:

@@ -12,10 +12,9 @@ import numpy as np
 
 from quillax import sharding
 from quillax.batch import Batch, Tokens
+from quillax.common.console import log
 from quillax.config import Config, InferencePrecision
-from quillax.console import log
 from quillax.data.corpus import vocabulary_size
-from quillax.data.vocabularies import load_tokenizer
 from quillax.errors import InputError
 from quillax.generate.engine import Engine
 from quillax.generate.job import Job
@@ -27,6 +26,7 @@ from quillax.model.kernels.hardware import Device
 from quillax.model.kernels.runtime import enable_compile_cache, refuse_idle_gpu, release_free_memory
 from quillax.model.stacked import rows_of_layer
 from quillax.model.weights import Weight, map_weights
+from quillax.tokenizers.vocabularies import load_tokenizer
 from quillax.train.loop import step_program
 from quillax.train.plan import Plan
 from quillax.train.step import StepInputs, initial_state, key_data, state_shardings

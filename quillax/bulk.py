@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from quillax.console import log, progress
+from quillax.common.console import log, progress
+from quillax.common.files import PathLike, writing
+from quillax.common.text import described, read_records
 from quillax.errors import InputError
-from quillax.files import PathLike, writing
 from quillax.generate.options import Completion, Sampling
 from quillax.generate.prompt_files import can_be_read_twice, read_prompts, resumed_output
-from quillax.text import described, read_records
 
 if TYPE_CHECKING:
     import numpy as np

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from quillax.common.console import log
 from quillax.config import ClusterConfig
-from quillax.console import log
 from quillax.errors import InputError, QuillaxError
 
 

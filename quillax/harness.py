@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from quillax.common.files import PathLike
 from quillax.config import InferencePrecision
 from quillax.errors import missing_extra
-from quillax.files import PathLike
 from quillax.language_model import LanguageModel, load
 
 try:

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 
 from quillax.batch import Tokens
+from quillax.chat import chat_template
+from quillax.chat.chat_template import Message
+from quillax.common.console import progress
+from quillax.common.files import PathLike, as_path
+from quillax.common.plugins import Allowed
 from quillax.config import DataConfig, InferencePrecision
-from quillax.console import progress
-from quillax.data import chat_template
-from quillax.data.chat_template import Message
-from quillax.data.imported_tokenizer import published, without_generation_config
 from quillax.data.packed_corpus import open_for_scoring
-from quillax.data.tokenizer import MASK
 from quillax.errors import InputError
 from quillax.evaluate import tasks
 from quillax.evaluate.bleu import Bleu, bleu
@@ -27,7 +27,6 @@ from quillax.evaluate.options import BleuOptions, TaskOptions
 from quillax.evaluate.perplexity import Score, Scorer, window_sizes
 from quillax.evaluate.predictions import Candidate, likeliest, padded, with_masks
 from quillax.evaluate.task_files import read_questions
-from quillax.files import PathLike, as_path
 from quillax.generate import beams
 from quillax.generate.engine import Engine
 from quillax.generate.job import Job, Update, check_prompt
@@ -39,7 +38,8 @@ from quillax.interop.stored import open_model
 from quillax.model import Params
 from quillax.model.inference import for_inference, inference_kernels
 from quillax.model.kernels.runtime import enable_compile_cache
-from quillax.plugins import Allowed
+from quillax.tokenizers.imported_tokenizer import published, without_generation_config
+from quillax.tokenizers.tokenizer import MASK
 
 Prompt = str | Sequence[int]
 

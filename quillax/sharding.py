@@ -73,7 +73,7 @@ def mesh_shape(settings: Config, devices: int, *, is_local: bool = False) -> tup
     for axis, key, size in [
         ("fsdp", "model.width", model.width),
         ("context", "model.context, or train.sequence-length", settings.row_length),
-        ("tensor", "model.kv-heads", model.key_heads),
+        ("tensor", "model.kv-heads", model.resolved_kv_heads),
         ("tensor", "The MLP's hidden size", model.hidden_width),
     ]:
         if size % (pieces := getattr(config, axis)):

@@ -85,7 +85,7 @@ def compilations(caplog):
 def random_model(tmp_path_factory):
     """A loaded chat model with random weights, its `folder`, and `reference` logits in NumPy."""
     import quillax
-    from quillax.data.chat_template import with_template
+    from quillax.chat.chat_template import with_template
     from tests.helpers import random_run
     from tests.numpy_model import numpy_logits
 

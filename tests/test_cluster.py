@@ -94,7 +94,7 @@ def test_hosts_that_see_a_step_finish_at_different_times_diverge_together(tmp_pa
 
 
 UNREADABLE_DATA = """
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
 Batches.at = lambda self, step, at=Batches.at: at(self, step) if step < 9 else open("/absent.bin")
 """
 UNREADABLE_CHECKPOINT = """

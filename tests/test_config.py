@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from quillax import Config, InputError, ModelConfig
 from quillax.config import SECTIONS
+from quillax.config.settings import settings_of
 from quillax.presets import preset_names
-from quillax.settings import settings_of
 
 KEYS = [(name, each.name) for name, section in SECTIONS.items() for each in settings_of(section)]
 

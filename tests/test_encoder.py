@@ -6,7 +6,7 @@ import pytest
 import quillax
 from quillax.batch import UNSCORED, Tokens
 from quillax.cli import main
-from quillax.data.masking import masked
+from quillax.data.batching.masking import masked
 from tests.helpers import fit, random_run, write_lines
 from tests.numpy_model import numpy_hidden, numpy_logits
 

@@ -7,7 +7,7 @@ import pytest
 import quillax
 from quillax.batch import UNSCORED
 from quillax.cli import main
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
 from quillax.data.packed_corpus import open_data
 from quillax.serve.server import Server
 from tests.generate.test_engine import END, prompt

@@ -16,7 +16,7 @@ from quillax.model import Transformer
 from quillax.model.kernels import (
     Kernels,
     Mask,
-    Places,
+    TokenLayout,
     attention,
     cross_entropy,
     matmul,
@@ -54,8 +54,8 @@ def compare(kernels, name, fast, plain, limit, *shapes):
 
 
 def check_attention(kernels):
-    whole = Places(np.arange(512)[None])
-    packed = Places(np.r_[0:200, 0:312][None], np.repeat([0, 1], [200, 312])[None])
+    whole = TokenLayout(np.arange(512)[None])
+    packed = TokenLayout(np.r_[0:200, 0:312][None], np.repeat([0, 1], [200, 312])[None])
     for name, mask in {
         "causal": Mask(whole, whole, is_plain=True),
         "windowed": Mask(whole, whole, window=40, is_plain=True),

@@ -31,7 +31,7 @@ from quillax.cli import (
 )
 from quillax.cli.flags import Parser
 from quillax.cli.signals import raise_on_signals
-from quillax.console import log
+from quillax.common.console import log
 from quillax.errors import QuillaxError, Stopped, is_out_of_memory
 
 VERBS = {

@@ -17,10 +17,10 @@ from quillax.cli.flags import (
     text,
 )
 from quillax.cli.output import print_json
-from quillax.console import log
+from quillax.common.console import log
+from quillax.config.settings import settings_of
 from quillax.errors import InputError, Stopped
 from quillax.generate.options import Sampling
-from quillax.settings import settings_of
 
 _NOT_FOR_CHAT = {"n", "beams", "length_penalty", "logprobs"}
 

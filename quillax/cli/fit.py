@@ -3,7 +3,7 @@
 import quillax
 from quillax.cli.flags import Flags, Parser, add_action, count
 from quillax.cli.output import print_json, print_table
-from quillax.console import log
+from quillax.common.console import log
 
 
 def add_flags(parser: Parser) -> None:

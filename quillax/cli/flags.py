@@ -9,10 +9,10 @@ import msgspec
 
 import quillax
 from quillax.config import SECTIONS, DataConfig
+from quillax.config.settings import Setting, Settings, settings_of
+from quillax.config.sizes import SIZE
 from quillax.errors import InputError, suggest
 from quillax.presets import DEFAULT_PRESET, preset_names, read_settings_file
-from quillax.settings import Setting, Settings, settings_of
-from quillax.sizes import SIZE
 
 Flags = argparse.Namespace
 

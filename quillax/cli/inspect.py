@@ -78,8 +78,8 @@ def _batch(flags: Flags) -> None:
         print(f"{number:4}  {row.source}  {_quoted(row.text)}")
         if row.source_text is not None:
             print(f"      from {_quoted(row.source_text)}")
-        if row.spelt_markers:
-            print(f"      spelt as ordinary text: {', '.join(map(_quoted, row.spelt_markers))}")
+        if row.spelled_markers:
+            print(f"      spelled as ordinary text: {', '.join(map(_quoted, row.spelled_markers))}")
 
 
 def _coordinates(flags: Flags) -> None:

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from quillax.common.files import PathLike
 from quillax.config.data import DataConfig
 from quillax.config.devices import ClusterConfig, MeshConfig
 from quillax.config.model import ModelConfig
 from quillax.config.optimizer import OptimizerConfig
+from quillax.config.sizes import batch_size_for, shape_for
 from quillax.config.train import BUDGETS, InferencePrecision, Precision, Remat, TrainConfig
 from quillax.errors import InputError, suggest
-from quillax.files import PathLike
 from quillax.presets import DEFAULT_PRESET, read_preset, read_settings_file
-from quillax.sizes import batch_size_for, shape_for
 
 __all__ = [
     "BUDGETS",
@@ -111,7 +111,7 @@ class Config:
         return self.updated(
             {
                 "model": {
-                    "kv_heads": model.key_heads,
+                    "kv_heads": model.resolved_kv_heads,
                     "mlp_ratio": model.hidden_width / model.width,
                 },
                 "optimizer": {

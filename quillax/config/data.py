@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from quillax.errors import InputError
-from quillax.settings import (
+from quillax.config.settings import (
     Positive,
     ProperFraction,
     Settings,
     setting,
 )
+from quillax.errors import InputError
 
 
 @dataclass(frozen=True)

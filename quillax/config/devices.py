@@ -3,14 +3,14 @@
 import re
 from dataclasses import dataclass
 
-from quillax.errors import InputError
-from quillax.settings import (
+from quillax.config.settings import (
     Count,
     Natural,
     Settings,
     Size,
     setting,
 )
+from quillax.errors import InputError
 
 
 @dataclass(frozen=True)

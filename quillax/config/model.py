@@ -4,10 +4,9 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from quillax.common.plugins import is_import_path
 from quillax.config.layers import MIXERS, MLP, LayerSpec
-from quillax.errors import InputError, suggest
-from quillax.plugins import is_import_path
-from quillax.settings import (
+from quillax.config.settings import (
     Natural,
     Positive,
     ProperFraction,
@@ -15,6 +14,7 @@ from quillax.settings import (
     Size,
     setting,
 )
+from quillax.errors import InputError, suggest
 
 Architecture = Literal["decoder", "encoder", "encoder-decoder"]
 PositionScheme = Literal["rope", "alibi", "sinusoidal", "learned", "relative", "none"]
@@ -90,7 +90,8 @@ class ModelConfig(Settings):
     feed_forward: str | None = setting(None, "Your own part for the MLP, as my_package:Experts.")
 
     @property
-    def head_size(self) -> int:
+    def resolved_head_dim(self) -> int:
+        """The setting, or its default where it was left open."""
         return self.head_dim or self.width // self.heads
 
     @property
@@ -170,7 +171,7 @@ class ModelConfig(Settings):
     @property
     def _flops_per_key(self) -> int:
         """Two matmuls, for the scores and the values, at 6 FLOPs a channel each."""
-        return 12 * self.heads * self.head_size
+        return 12 * self.heads * self.resolved_head_dim
 
     def require(self, what: str, *architectures: Architecture) -> None:
         if self.architecture not in architectures:
@@ -189,7 +190,7 @@ class ModelConfig(Settings):
         return self.bias == "all" or layer in biased[self.bias]
 
     @property
-    def key_heads(self) -> int:
+    def resolved_kv_heads(self) -> int:
         return self.kv_heads or self.heads
 
     @property
@@ -204,15 +205,15 @@ class ModelConfig(Settings):
             raise InputError(
                 f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})."
             )
-        if self.heads % self.key_heads:
+        if self.heads % self.resolved_kv_heads:
             raise InputError(
                 f"model.heads ({self.heads}) must be a multiple of "
                 f"model.kv-heads ({self.kv_heads})."
             )
-        if self.positions == "rope" and self.head_size % 2:
+        if self.positions == "rope" and self.resolved_head_dim % 2:
             raise InputError(
                 f"RoPE needs an even head size, but model.width ({self.width}) / "
-                f"model.heads ({self.heads}), or model.head-dim, is {self.head_size}."
+                f"model.heads ({self.heads}), or model.head-dim, is {self.resolved_head_dim}."
             )
         if self.global_every and not self.window:
             raise InputError("model.global-every mixes layers with a window. Give model.window.")

@@ -4,9 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
-from quillax.errors import InputError, suggest
-from quillax.plugins import is_import_path
-from quillax.settings import (
+from quillax.common.plugins import is_import_path
+from quillax.config.settings import (
     Fraction,
     NonNegative,
     Positive,
@@ -14,6 +13,7 @@ from quillax.settings import (
     Settings,
     setting,
 )
+from quillax.errors import InputError, suggest
 
 
 @dataclass(frozen=True)

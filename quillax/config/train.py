@@ -6,9 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from quillax.errors import InputError
-from quillax.plugins import is_import_path
-from quillax.settings import (
+from quillax.common.plugins import is_import_path
+from quillax.config.settings import (
     Count,
     Positive,
     ProperFraction,
@@ -17,6 +16,7 @@ from quillax.settings import (
     Size,
     setting,
 )
+from quillax.errors import InputError
 
 Precision = Literal["float32", "bfloat16"]
 InferencePrecision = Literal["float32", "bfloat16", "int8"]

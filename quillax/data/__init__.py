@@ -1,4 +1,4 @@
-"""From text to batches: sources > documents > tokenizer > store > corpus > batches.
+"""From files to batches: `reading`, then `storage`, then `batching`. `corpus.py` joins them.
 
 Nothing here imports JAX.
 """

@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from quillax.common.files import shown
 from quillax.config import DataConfig
-from quillax.data import holdout
-from quillax.data.packing import PackedRows
-from quillax.data.preparation import prepared_in_cache
-from quillax.data.sources import Found, SourceFile, apart_from, find
-from quillax.data.store import VALIDATION_FOLDER, Store, fingerprint
-from quillax.data.stream import TokenStream
-from quillax.data.token_files import is_validation, open_token_files
-from quillax.data.tokenizer import Tokenizer
-from quillax.data.vocabularies import STOCK_SIZES, load_tokenizer
+from quillax.data.batching.packing import PackedRows
+from quillax.data.reading.sources import Found, SourceFile, apart_from, find
+from quillax.data.storage import holdout
+from quillax.data.storage.preparation import prepared_in_cache
+from quillax.data.storage.store import VALIDATION_FOLDER, Store, fingerprint
+from quillax.data.storage.stream import TokenStream
+from quillax.data.storage.token_files import is_validation, open_token_files
 from quillax.errors import InputError
-from quillax.files import shown
+from quillax.tokenizers.tokenizer import Tokenizer
+from quillax.tokenizers.vocabularies import STOCK_SIZES, load_tokenizer
 
 
 class CorpusSource(NamedTuple):

@@ -5,22 +5,22 @@ import hashlib
 
 import numpy as np
 
+from quillax.chat.chat_template import with_template
+from quillax.chat.layouts import is_chat
 from quillax.config import Config, DataConfig, ModelConfig
-from quillax.data import holdout
-from quillax.data.chat_layouts import is_chat
-from quillax.data.chat_rows import SHORTEST_ROW, ChatReader, Record
-from quillax.data.chat_template import with_template
-from quillax.data.conversations import holds_chats
+from quillax.data.batching.chat_rows import SHORTEST_ROW, ChatReader, Record
+from quillax.data.batching.packing import PackedRows, round_length
+from quillax.data.batching.pairs import PairReader
+from quillax.data.batching.version_1_chats import Version1ChatReader, is_version_1_chat
 from quillax.data.corpus import Corpus, CorpusSource, open_corpus, open_tokens, source_name
-from quillax.data.packing import PackedRows, round_length
-from quillax.data.pairs import PairReader
-from quillax.data.preparation import text_files
-from quillax.data.sources import apart_from, current_rules, find
-from quillax.data.stream import TokenStream
-from quillax.data.tokenizer import END_OF_TURN, Tokenizer
-from quillax.data.version_1_chats import Version1ChatReader, is_version_1_chat
-from quillax.data.vocabularies import load_tokenizer
+from quillax.data.reading.conversations import holds_chats
+from quillax.data.reading.sources import apart_from, current_rules, find
+from quillax.data.storage import holdout
+from quillax.data.storage.preparation import text_files
+from quillax.data.storage.stream import TokenStream
 from quillax.errors import InputError
+from quillax.tokenizers.tokenizer import END_OF_TURN, Tokenizer
+from quillax.tokenizers.vocabularies import load_tokenizer
 
 LONGEST_DEFAULT_ROW = 4096
 

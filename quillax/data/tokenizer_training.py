@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 
+from quillax.common.console import log, progress
+from quillax.common.files import PathLike, as_path, writing
 from quillax.config import DataConfig
-from quillax.console import log, progress
-from quillax.data.documents import sample_pieces
-from quillax.data.preparation import text_files
-from quillax.data.tokenizer import (
+from quillax.data.reading.documents import sample_pieces
+from quillax.data.storage.preparation import text_files
+from quillax.errors import InputError
+from quillax.tokenizers.tokenizer import (
     LLAMA3_PATTERN,
     RESERVED,
     VOCABULARY_FILE,
     Tokenizer,
     split_blank_runs,
 )
-from quillax.data.vocabularies import load_tokenizer
-from quillax.errors import InputError
-from quillax.files import PathLike, as_path, writing
+from quillax.tokenizers.vocabularies import load_tokenizer
 
 SAMPLE_BYTES = 10**9
 VOCAB_SIZES = range(256 + len(RESERVED), 2**24 + 1)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from quillax.common.console import progress
 from quillax.config import DataConfig
-from quillax.console import progress
-from quillax.data.pairs import read_pairs
-from quillax.data.preparation import text_files
+from quillax.data.batching.pairs import read_pairs
+from quillax.data.storage.preparation import text_files
 from quillax.errors import InputError, missing_extra
 from quillax.evaluate.options import BleuOptions
 from quillax.generate.options import Completion

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from quillax.batch import UNSCORED, Batch, Tokens
-from quillax.data.packing import PackedRows
-from quillax.data.stream import TokenStream
-from quillax.data.tokenizer import Tokenizer
+from quillax.data.batching.packing import PackedRows
+from quillax.data.storage.stream import TokenStream
 from quillax.errors import InputError
 from quillax.evaluate.perplexity import Score, score_batches
 from quillax.model import Cache, Params, Transformer
 from quillax.model.kernels import PROGRAMS_KEPT
+from quillax.tokenizers.tokenizer import Tokenizer
 
 CHUNK = 256
 

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from quillax.batch import Tokens
-from quillax.console import progress
-from quillax.data.packing import isolated, packed, round_length
+from quillax.common.console import progress
+from quillax.data.batching.packing import isolated, packed, round_length
 from quillax.errors import InputError
 from quillax.model import Params, Transformer
 from quillax.model.kernels import PROGRAMS_KEPT

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from quillax.batch import Tokens
-from quillax.data.packing import tightly_packed
+from quillax.data.batching.packing import tightly_packed
 from quillax.model import Params, Transformer
 from quillax.model.cache import has_fixed_state
 

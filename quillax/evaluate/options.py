@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from quillax.settings import Count, Natural, Seed, Settings, setting
+from quillax.config.settings import Count, Natural, Seed, Settings, setting
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,15 @@ import numpy as np
 from quillax import sharding
 from quillax.batch import UNSCORED, Batch
 from quillax.config import ModelConfig
-from quillax.data.masking import masked
-from quillax.data.packing import PackedRows
-from quillax.data.scoring import scoring_batches
-from quillax.data.stream import TokenStream
-from quillax.data.token_files import check_ids
-from quillax.data.tokenizer import Tokenizer
+from quillax.data.batching.masking import masked
+from quillax.data.batching.packing import PackedRows
+from quillax.data.batching.scoring import scoring_batches
+from quillax.data.storage.stream import TokenStream
+from quillax.data.storage.token_files import check_ids
 from quillax.errors import InputError
 from quillax.model import Params, Transformer
 from quillax.model.kernels import PROGRAMS_KEPT
+from quillax.tokenizers.tokenizer import Tokenizer
 
 TOKENS_PER_DEVICE = 2048
 LONGEST_EXTRAPOLATION = 2**14
@@ -93,7 +93,7 @@ def score_batches(
     nats, tokens, size = 0.0, 0, 0
     pending: jax.Array | float = 0.0
     for batch in batches:
-        targets = batch.targets[batch.targets != UNSCORED]
+        targets = np.asarray(batch.targets[batch.targets != UNSCORED])
         check_ids(targets, tokenizer, "The text to score")
         # Each loss is read one batch late, so that the device always has work queued.
         previous, pending = pending, loss(batch)

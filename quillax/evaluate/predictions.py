@@ -7,10 +7,10 @@ import numpy as np
 
 from quillax.batch import PADDING, Tokens
 from quillax.config import ModelConfig
-from quillax.data.packing import round_length
-from quillax.data.tokenizer import Tokenizer
+from quillax.config.settings import Count, NonNegative, Setting
+from quillax.data.batching.packing import round_length
 from quillax.errors import InputError
-from quillax.settings import Count, NonNegative, Setting
+from quillax.tokenizers.tokenizer import Tokenizer
 
 SHORTEST_ROW = 16
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from quillax.common.files import PathLike, shown
+from quillax.common.text import described, read_records
 from quillax.errors import InputError
-from quillax.files import PathLike, shown
-from quillax.text import described, read_records
 
 
 class Question(NamedTuple):

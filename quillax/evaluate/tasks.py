@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import msgspec
 import numpy as np
 
-from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.evaluate.options import TaskOptions
 from quillax.evaluate.perplexity import perplexity_of
 from quillax.evaluate.task_files import Question
+from quillax.tokenizers.tokenizer import Tokenizer
 
 
 class TaskScore(msgspec.Struct, omit_defaults=True):

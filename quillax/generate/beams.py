@@ -9,12 +9,12 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from quillax.data.tokenizer import to_utf8
 from quillax.generate.job import Job
 from quillax.generate.options import Completion
 from quillax.generate.prefill import Prefill
 from quillax.generate.programs import Programs, Scored
 from quillax.generate.slots import rows_for
+from quillax.tokenizers.tokenizer import to_utf8
 
 JOBS_AT_ONCE = 256
 

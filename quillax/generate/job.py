@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from quillax.config import ModelConfig
-from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.generate.drafts import PromptLookup
 from quillax.generate.options import Completion, FinishReason, Sampling, TokenLogprob
 from quillax.generate.programs import Scored
 from quillax.generate.text_stream import TextStream, drops_first_space
+from quillax.tokenizers.tokenizer import Tokenizer
 
 
 class Update(NamedTuple):

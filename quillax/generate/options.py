@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from quillax.config.settings import Count, Natural, NonNegative, Seed, Settings, setting
 from quillax.errors import InputError
-from quillax.settings import Count, Natural, NonNegative, Seed, Settings, setting
 
 FinishReason = Literal["stop", "length"]
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from quillax.batch import PADDING, Tokens
-from quillax.data.packing import round_length
+from quillax.data.batching.packing import round_length
 from quillax.generate.caches import SLACK
 from quillax.generate.job import Job
 from quillax.generate.programs import Programs

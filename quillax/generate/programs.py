@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from quillax.batch import PADDING, Tokens
-from quillax.data.tokenizer import Tokenizer
 from quillax.generate.caches import Caches
 from quillax.generate.options import MAX_ALTERNATIVES
 from quillax.generate.sampling import Logits, Penalties, SamplingParameters, penalised, sample
 from quillax.model import Cache, Params, Transformer
 from quillax.model.checks import check_decoding
 from quillax.model.kernels import PROGRAMS_KEPT
+from quillax.tokenizers.tokenizer import Tokenizer
 
 MAX_DECODE_STEPS = 64
 NO_TOKEN = -1

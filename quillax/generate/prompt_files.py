@@ -9,9 +9,9 @@ from typing import IO, Any
 
 import filelock
 
+from quillax.common.files import PathLike, as_path, is_local, shown, writing
+from quillax.common.text import described, read_records
 from quillax.errors import InputError
-from quillax.files import PathLike, as_path, is_local, shown, writing
-from quillax.text import described, read_records
 
 
 def read_prompts(path: PathLike) -> Iterator[tuple[str, Any]]:

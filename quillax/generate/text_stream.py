@@ -5,8 +5,8 @@ import codecs
 from collections.abc import Sequence
 
 from quillax.config import ModelConfig
-from quillax.data.imported_tokenizer import ImportedTokenizer
-from quillax.data.tokenizer import Tokenizer, to_utf8
+from quillax.tokenizers.imported_tokenizer import ImportedTokenizer
+from quillax.tokenizers.tokenizer import Tokenizer, to_utf8
 
 
 class ChatPrompt(list[int]):

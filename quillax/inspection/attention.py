@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from quillax.batch import Tokens
-from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.language_model import LanguageModel
 from quillax.model import Params
 from quillax.model.kernels import Kernels, attention, matmul
+from quillax.tokenizers.tokenizer import Tokenizer
 
 MOST_WEIGHTS = 2**23
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from quillax.batch import UNSCORED
+from quillax.common.files import PathLike, shown
 from quillax.config import DataConfig
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
 from quillax.data.corpus import open_tokens
-from quillax.data.documents import sample_pieces
-from quillax.data.sources import find
-from quillax.data.tokenizer import Tokenizer
+from quillax.data.reading.documents import sample_pieces
+from quillax.data.reading.sources import find
 from quillax.errors import InputError
-from quillax.files import PathLike, shown
 from quillax.saved.run_folder import RunFolder
+from quillax.tokenizers.tokenizer import Tokenizer
 from quillax.train.recorded_data import recorded_corpus
 
 SAMPLE_BYTES = 2**24
@@ -44,7 +44,7 @@ class Example:
     """Its targets alone. Of chats, those are the assistant's turns."""
     source_text: str | None = None
     """What an encoder-decoder's encoder reads."""
-    spelt_markers: tuple[str, ...] = ()
+    spelled_markers: tuple[str, ...] = ()
     """Special tokens that the row only spells, in ordinary tokens. In `text` they look the same."""
 
 
@@ -84,11 +84,13 @@ def batch_of(run_folder: PathLike, step: int, **moved: Any) -> list[Example]:
         text, scored_text = run.tokenizer.spelling(ids), run.tokenizer.spelling(scored)
         source_text = None
         if tokens.source:
-            source_text = run.tokenizer.spelling(np.trim_zeros(tokens.source.ids[row], "b"))
-        name, spelt = corpus.sources[source].name, _spelt_markers(run.tokenizer, ids)
-        examples.append(Example(name, ids, text, scored_text, source_text, spelt))
+            source_text = run.tokenizer.spelling(
+                np.trim_zeros(np.asarray(tokens.source.ids[row]), "b")
+            )
+        name, spelled = corpus.sources[source].name, _spelled_markers(run.tokenizer, ids)
+        examples.append(Example(name, ids, text, scored_text, source_text, spelled))
     return examples
 
 
-def _spelt_markers(tokenizer: Tokenizer, ids: list[int]) -> tuple[str, ...]:
+def _spelled_markers(tokenizer: Tokenizer, ids: list[int]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(tokenizer.spellings.findall(tokenizer.decode(ids))))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quillax.data.tokenizer import Tokenizer
+from quillax.config.settings import Count, Setting
 from quillax.errors import InputError
 from quillax.language_model import LanguageModel
-from quillax.settings import Count, Setting
+from quillax.tokenizers.tokenizer import Tokenizer
 
 _OPERATOR = re.compile(r"\s+([-+\u2212])\s+")
 

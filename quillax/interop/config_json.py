@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from quillax.config import ModelConfig
+from quillax.config.settings import Natural, Positive, Size
 from quillax.errors import InputError, suggest
 from quillax.interop import names
 from quillax.interop.families import FAMILIES, Family, Json, family_of
-from quillax.settings import Natural, Positive, Size
 
 # The only values of these keys that our block computes. An absent key has the first.
 _IMPLEMENTED: dict[str, list[Any]] = {
@@ -165,7 +165,10 @@ def exported_config(config: ModelConfig, vocab_size: int) -> Json:
     """What both versions 4 and 5 of transformers read as this model."""
     family = family_of(config)
     full = replace(
-        config, kv_heads=config.key_heads, head_dim=config.head_size, vocab_size=vocab_size
+        config,
+        kv_heads=config.resolved_kv_heads,
+        head_dim=config.resolved_head_dim,
+        vocab_size=vocab_size,
     )
     result = {"model_type": family.model_type, "architectures": [family.architecture]}
     result |= {theirs: getattr(full, ours) for ours, theirs in family.keys.items()}

@@ -4,15 +4,15 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from quillax.common.files import PathLike, as_path, is_local, reading, writing
 from quillax.config import ModelConfig
-from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
-from quillax.files import PathLike, as_path, is_local, reading, writing
 from quillax.interop import to_gguf, to_hugging_face
 from quillax.interop.families import family_of
 from quillax.interop.options import ExportOptions
 from quillax.interop.stored import open_unchecked
 from quillax.model.kernels.runtime import enable_compile_cache
+from quillax.tokenizers.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

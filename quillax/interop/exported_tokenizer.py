@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from quillax.data.imported_tokenizer import ImportedTokenizer, printable, published
-from quillax.data.tokenizer import Tokenizer
+from quillax.tokenizers.imported_tokenizer import ImportedTokenizer, printable, published
+from quillax.tokenizers.tokenizer import Tokenizer
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from quillax.config import ModelConfig
+from quillax.config.settings import settings_of
 from quillax.errors import InputError
 from quillax.interop import names
-from quillax.settings import settings_of
 
 Json = dict[str, Any]
 
@@ -78,8 +78,8 @@ class Family:
         fits = {
             "window": self.has_window,
             "pattern": set(config.pattern) in ({"attention"}, {"window"}),
-            "kv_heads": config.key_heads == config.heads,
-            "head_dim": config.heads * config.head_size == config.width,
+            "kv_heads": config.resolved_kv_heads == config.heads,
+            "head_dim": config.heads * config.resolved_head_dim == config.width,
         }
         return [key for key, does_fit in fits.items() if does_fit]
 

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 import msgspec
 
-from quillax.data.imported_tokenizer import published
-from quillax.data.tokenizer import Tokenizer
+from quillax.common.hub import CONFIG_FILE, GENERATION_FILE, ModelFiles
 from quillax.errors import InputError
 from quillax.generate.options import Sampling
-from quillax.hub import CONFIG_FILE, GENERATION_FILE, ModelFiles
 from quillax.interop.exported_tokenizer import token_names
 from quillax.interop.families import Json
+from quillax.tokenizers.imported_tokenizer import published
+from quillax.tokenizers.tokenizer import Tokenizer
 
 _TOKEN_IDS = ("bos_token_id", "pad_token_id")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quillax.config import InferencePrecision
+from quillax.config.settings import Settings, setting
 from quillax.errors import InputError
-from quillax.settings import Settings, setting
 
 
 @dataclass(frozen=True)

@@ -10,21 +10,21 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from quillax import hub
+from quillax.common import hub
+from quillax.common.files import PathLike
+from quillax.common.plugins import Allowed, check_allowed
 from quillax.config import Config, DataConfig
-from quillax.data.imported_tokenizer import ImportedTokenizer, without_generation_config
-from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
-from quillax.files import PathLike
 from quillax.interop.config_json import imported_config
 from quillax.interop.generation_config import imported_generation
 from quillax.interop.tensors import Tensors, WeightFiles
 from quillax.model import Kernels, Params, Transformer
 from quillax.model.stacked import rows_of_layer
 from quillax.model.weights import abstract_params, map_weights, merged
-from quillax.plugins import Allowed, check_allowed
 from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.run_folder import RunFolder
+from quillax.tokenizers.imported_tokenizer import ImportedTokenizer, without_generation_config
+from quillax.tokenizers.tokenizer import Tokenizer
 
 
 def open_model(

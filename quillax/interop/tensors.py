@@ -10,9 +10,9 @@ import numpy as np
 import safetensors
 
 from quillax import sharding
+from quillax.common.files import reading
+from quillax.common.hub import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, ModelFiles
 from quillax.errors import InputError
-from quillax.files import reading
-from quillax.hub import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, ModelFiles
 from quillax.interop.names import Names
 from quillax.model import Transformer
 from quillax.model.weights import Weight, map_weights

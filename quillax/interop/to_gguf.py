@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from quillax.config import InferencePrecision, ModelConfig
-from quillax.data.imported_tokenizer import published
-from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError, missing_extra
 from quillax.interop import names
 from quillax.interop.exported_tokenizer import chat_templates, definition, token_names
@@ -17,6 +15,8 @@ from quillax.interop.families import family_of
 from quillax.interop.generation_config import exported_generation, sampling_defaults
 from quillax.interop.stored import StoredModel
 from quillax.model.positions import rope_scaling
+from quillax.tokenizers.imported_tokenizer import published
+from quillax.tokenizers.tokenizer import Tokenizer
 
 # llama.cpp takes a pre-tokenizer by name. The keys are CRC-32s of `_split_patterns`.
 _PRE_TOKENIZERS = {
@@ -45,7 +45,8 @@ def architecture(config: ModelConfig) -> str:
         "model.window": config.window and config.window < config.context,
         "model.rope-bands": config.rope_bands and family.startswith("qwen"),
         "model.bias": config.bias != "none" and family == "qwen3",
-        "model.head-dim": config.heads * config.head_size != config.width and family == "qwen2",
+        "model.head-dim": config.heads * config.resolved_head_dim != config.width
+        and family == "qwen2",
     }.items():
         if is_lost:
             raise InputError(f"llama.cpp does not implement {setting} for {family} models.")
@@ -95,7 +96,7 @@ def write(stored: StoredModel, path: Path, precision: InferencePrecision) -> Non
     for name, value in exported_weights(stored, names.GGUF_GPT2 if kind == "gpt2" else names.GGUF):
         if kind == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
             # There RoPE pairs neighbouring channels, not the two halves of a head.
-            halves = value.reshape(-1, 2, config.head_size // 2, *value.shape[1:])
+            halves = value.reshape(-1, 2, config.resolved_head_dim // 2, *value.shape[1:])
             value = halves.swapaxes(1, 2).reshape(value.shape)
         is_matrix = value.ndim == 2 and not name.startswith("position_embd")
         fits = is_matrix and value.shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0
@@ -115,15 +116,15 @@ def _add_settings(writer: Any, config: ModelConfig) -> None:
     writer.add_embedding_length(config.width)
     writer.add_feed_forward_length(config.hidden_width)
     writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.key_heads)
-    writer.add_key_length(config.head_size)
-    writer.add_value_length(config.head_size)
+    writer.add_head_count_kv(config.resolved_kv_heads)
+    writer.add_key_length(config.resolved_head_dim)
+    writer.add_value_length(config.resolved_head_dim)
     if config.positions != "rope":
         writer.add_layer_norm_eps(config.norm_epsilon)
         return
     writer.add_layer_norm_rms_eps(config.norm_epsilon)
     writer.add_rope_freq_base(config.rope_base)
-    writer.add_rope_dimension_count(config.head_size)
+    writer.add_rope_dimension_count(config.resolved_head_dim)
     if config.rope_factor != 1 and not config.rope_bands:
         writer.add_string(f"{writer.arch}.rope.scaling.type", "linear")
         writer.add_rope_scaling_factor(config.rope_factor)

@@ -11,12 +11,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from quillax.config import ModelConfig, Precision
-from quillax.data.imported_tokenizer import ImportedTokenizer, published
-from quillax.data.tokenizer import Tokenizer
-from quillax.errors import InputError
-from quillax.files import as_path
-from quillax.hub import (
+from quillax.common.files import as_path
+from quillax.common.hub import (
     CONFIG_FILE,
     GENERATION_FILE,
     INDEX_FILE,
@@ -24,6 +20,9 @@ from quillax.hub import (
     TOKENIZER_FILE,
     WEIGHTS_FILE,
 )
+from quillax.common.records import write_record
+from quillax.config import ModelConfig, Precision
+from quillax.errors import InputError
 from quillax.interop.config_json import exported_config
 from quillax.interop.exported_tokenizer import chat_templates, definition, token_names
 from quillax.interop.exported_weights import exported_weights
@@ -31,7 +30,8 @@ from quillax.interop.families import FAMILIES, family_of
 from quillax.interop.generation_config import exported_generation
 from quillax.interop.names import LLAMA
 from quillax.interop.stored import StoredModel
-from quillax.records import write_record
+from quillax.tokenizers.imported_tokenizer import ImportedTokenizer, published
+from quillax.tokenizers.tokenizer import Tokenizer
 
 SHARD_BYTES = 2**31
 

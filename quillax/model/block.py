@@ -5,7 +5,7 @@ from typing import Any
 import flax.linen as nn
 from jaxtyping import Array
 
-from quillax import plugins
+from quillax.common import plugins
 from quillax.config import ModelConfig
 from quillax.config.layers import LayerSpec
 from quillax.model import speedrun

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 from quillax.batch import PADDING
 from quillax.config import ModelConfig
 from quillax.model.block import initial_state
-from quillax.model.kernels import Places
+from quillax.model.kernels import TokenLayout
 from quillax.model.kv_cache import KVCache
 from quillax.model.mixers import State
 
@@ -35,8 +35,8 @@ class Cache(NamedTuple):
         )
 
     @property
-    def places(self) -> Places:
-        return Places(self.positions, self.segments)
+    def layout(self) -> TokenLayout:
+        return TokenLayout(self.positions, self.segments)
 
     def map(self, function: Callable[..., Any], *others: "Cache") -> "Cache":
         """`function(slot_axis, *arrays)` for each array. Fixed-size state has None for its axis."""

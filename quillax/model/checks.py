@@ -177,5 +177,5 @@ def _shrunk(config: ModelConfig) -> ModelConfig:
     config = replace(config, layers=config.period, vocab_size=None)
     if config.width <= LARGEST_WIDTH:
         return config
-    kv_heads = 8 if config.key_heads == config.heads else 2
+    kv_heads = 8 if config.resolved_kv_heads == config.heads else 2
     return replace(config, width=LARGEST_WIDTH, heads=8, kv_heads=kv_heads, head_dim=None)

@@ -13,8 +13,8 @@ from jaxtyping import Array, Int
 from quillax.batch import PADDING, Tokens
 from quillax.model.block import Block
 from quillax.model.cache import Cache
-from quillax.model.kernels import Mask, Places
-from quillax.model.kv_cache import KVCache, with_places
+from quillax.model.kernels import Mask, TokenLayout
+from quillax.model.kv_cache import KVCache, updated_layout
 from quillax.model.layers import HiddenStates, Part
 from quillax.model.mixers import Context
 from quillax.model.mixers.attention import merge_heads, split_heads
@@ -78,19 +78,19 @@ def decoder_inputs(
     tokens: Tokens, states: HiddenStates | None, cache: Cache | None
 ) -> tuple[Int[Array, "#batch sequence"], Mask, EncodedSource]:
     """The target's positions from its own start, its self-attention mask, and its source."""
-    target, source = Places.of(tokens), Places.of(tokens.source or tokens)
+    target, source = TokenLayout.of(tokens), TokenLayout.of(tokens.source or tokens)
     if cache is None:
         cross_mask = Mask(target, source, is_causal=False)
         encoded = EncodedSource(states, source.positions, cross_mask)
         return target.positions, Mask(target, target), encoded
 
-    def in_segment(places: Places, segment: int) -> Places:
-        return Places(places.positions, jnp.full_like(places.positions, segment))
+    def in_segment(layout: TokenLayout, segment: int) -> TokenLayout:
+        return TokenLayout(layout.positions, jnp.full_like(layout.positions, segment))
 
-    slots = cache.places
+    slots = cache.layout
     if states is not None:
-        slots = with_places(slots, in_segment(source, _SOURCE_SEGMENT))
-    slots = with_places(slots, in_segment(target, _TARGET_SEGMENT))
+        slots = updated_layout(slots, in_segment(source, _SOURCE_SEGMENT))
+    slots = updated_layout(slots, in_segment(target, _TARGET_SEGMENT))
     cross_mask = Mask(in_segment(target, _SOURCE_SEGMENT), slots)
     source_length = cross_mask.allowed().sum(axis=2)
     positions = jnp.maximum(PADDING, target.positions - source_length)

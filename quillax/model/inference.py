@@ -7,12 +7,12 @@ import jax
 
 from quillax import sharding
 from quillax.config import Config, InferencePrecision, MeshConfig
+from quillax.config.settings import Setting
 from quillax.model.kernels import Kernels
 from quillax.model.kernels.hardware import Device
 from quillax.model.stacked import Params
 from quillax.model.transformer import Transformer
 from quillax.model.weights import Weight, map_weights, parameter_count
-from quillax.settings import Setting
 
 SHARE_OF_MEMORY = 0.6
 _BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
@@ -28,7 +28,9 @@ def inference_kernels(
     )
     if tensor is None and device.platform != "cpu":
         size = parameter_count(model) * _BYTES[precision]
-        counts = [n for n in range(1, jax.local_device_count() + 1) if config.key_heads % n == 0]
+        counts = [
+            n for n in range(1, jax.local_device_count() + 1) if config.resolved_kv_heads % n == 0
+        ]
         enough = [n for n in counts if size / n <= SHARE_OF_MEMORY * device.memory]
         tensor = min(enough, default=counts[-1])
     settings = Config(config, mesh=MeshConfig(data=1, tensor=1 if tensor is None else tensor))

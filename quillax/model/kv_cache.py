@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from quillax.model.kernels import Places
+from quillax.model.kernels import TokenLayout
 
 Positions = Int[Array, "#batch tokens"]
 
@@ -23,8 +23,10 @@ class KVCache(NamedTuple):
     values: Float[Array, "batch kv_heads slots size"]
 
     @classmethod
-    def empty(cls, batch: int, heads: int, slots: int, head_size: int, dtype: str) -> "KVCache":
-        shape = batch, heads, slots, head_size
+    def empty(
+        cls, batch: int, heads: int, slots: int, resolved_head_dim: int, dtype: str
+    ) -> "KVCache":
+        shape = batch, heads, slots, resolved_head_dim
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def written(self, keys: Array, values: Array, positions: Positions) -> "KVCache":
@@ -32,7 +34,7 @@ class KVCache(NamedTuple):
         return KVCache(_write(self.keys, keys, positions), _write(self.values, values, positions))
 
 
-def with_places(slots: Places, new: Places) -> Places:
+def updated_layout(slots: TokenLayout, new: TokenLayout) -> TokenLayout:
     """Each slot's position and segment, once the `new` tokens are written."""
     return jax.tree.map(lambda old, values: with_values(old, values, new.positions), slots, new)
 

@@ -92,7 +92,7 @@ class Relative(Positions):
 
     @nn.compact
     def bias(self, queries: Heads) -> Bias:
-        size = self.config.head_size
+        size = self.config.resolved_head_dim
         shape = {"distances": 2 * self.config.relative_distance + 1, "channels": size}
         table = self.weight("keys", shape, std=INIT_GAIN)
         scores = jnp.matmul(queries, table.T, precision="highest")
@@ -118,7 +118,9 @@ def _angles(positions: Array, frequencies: np.ndarray) -> Array:
 
 
 def rope_frequencies(config: ModelConfig) -> np.ndarray:
-    return config.rope_base ** -(np.arange(0, config.head_size, 2) / config.head_size)
+    return config.rope_base ** -(
+        np.arange(0, config.resolved_head_dim, 2) / config.resolved_head_dim
+    )
 
 
 def rope_scaling(config: ModelConfig) -> np.ndarray:

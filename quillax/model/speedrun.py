@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
 from quillax.config import ModelConfig
-from quillax.model.kernels import Mask, Places
+from quillax.model.kernels import Mask, TokenLayout
 from quillax.model.layers import HiddenStates, Part, hashed
 from quillax.model.mixers import Context
 from quillax.model.mixers.attention import SelfAttention
@@ -54,7 +54,7 @@ class SpeedrunAttention(SelfAttention):
         return 2 * nn.sigmoid(jnp.einsum("bsc,hc->bhs", x, weight, precision="highest"))[..., None]
 
 
-def _shifted_keys(keys: Heads, places: Places) -> Heads:
+def _shifted_keys(keys: Heads, layout: TokenLayout) -> Heads:
     """Each key, with RoPE's low-frequency channels taken from the token before.
 
     One head can then be an induction head, which otherwise takes two layers (Olsson et al. 2022).
@@ -62,7 +62,7 @@ def _shifted_keys(keys: Heads, places: Places) -> Heads:
     size = keys.shape[3]
     half = -(-size // 2)  # Rounded up. Each half of a head runs from high frequencies to low.
     is_low_frequency = jnp.arange(size) % half >= size // 4
-    return jnp.where(is_low_frequency, _previous(keys, places), keys)
+    return jnp.where(is_low_frequency, _previous(keys, layout), keys)
 
 
 class NgramEmbeddings(Part):
@@ -118,16 +118,16 @@ def _longest_match(query_ngrams: list[Ids], key_ngrams: list[Ids], mask: Mask) -
     return best[..., 0] // FURTHEST_MATCH, next_id
 
 
-def _previous(x: Shaped[Array, "batch heads tokens n"], places: Places) -> Array:
+def _previous(x: Shaped[Array, "batch heads tokens n"], layout: TokenLayout) -> Array:
     """`x` at the token before, and zero for the first of a sequence."""
-    positions, segments, trunks = places
-    if trunks is None:
+    positions, segments, prefix_segments = layout
+    if prefix_segments is None:
         follows = (positions > 0) & (jnp.roll(positions, 1, axis=1) == positions - 1)
         if segments is not None:
             follows &= jnp.roll(segments, 1, axis=1) == segments
         before = jnp.roll(x, 1, axis=2)
     else:  # Continuations share a prefix, so the token before may lie anywhere in the row.
-        mask = Mask(places, places)
+        mask = Mask(layout, layout)
         is_before = mask.allowed() & (mask.distances() == 1)
         follows = is_before.any(axis=2)
         before = jnp.take_along_axis(x, is_before.argmax(axis=2)[:, None, :, None], axis=2)

@@ -13,7 +13,8 @@ import numpy as np
 from flax.traverse_util import path_aware_map
 from jaxtyping import Array, Int
 
-from quillax import plugins, sharding
+from quillax import sharding
+from quillax.common import plugins
 from quillax.config import ModelConfig, Remat
 from quillax.config.layers import LayerSpec
 from quillax.errors import InputError

@@ -5,18 +5,18 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from quillax import sharding
-from quillax.batch import UNSCORED, Batch, Tokens
+from quillax.batch import UNSCORED, Batch, IntArray, Tokens
 from quillax.config import ModelConfig, Remat
 from quillax.errors import InputError
 from quillax.model.auxiliary import Aux, Sown
 from quillax.model.cache import Cache
 from quillax.model.encoder_decoder import decoder_inputs
-from quillax.model.kernels import Kernels, Mask, Places
+from quillax.model.kernels import Kernels, Mask, TokenLayout
 from quillax.model.kernels.norm import unit_rms
-from quillax.model.kv_cache import with_places, with_values
+from quillax.model.kv_cache import updated_layout, with_values
 from quillax.model.layers import HiddenStates, Part
 from quillax.model.speedrun import NgramEmbeddings
 from quillax.model.stack import Stack, StackOutput, fold_keys
@@ -78,11 +78,12 @@ class Transformer(Part):
 
         x, values = self._embed(table, tokens)
         if config.reads_earlier_ids:
+            ids = jnp.asarray(tokens.ids)
             if cache is not None and cache.ids is not None:
-                cache = cache._replace(ids=with_values(cache.ids, tokens.ids, positions))
+                cache = cache._replace(ids=with_values(cache.ids, ids, positions))
             ngrams = NgramEmbeddings(config, self.kernels)
             nn.share_scope(self, ngrams)
-            x += ngrams(tokens.ids, mask, None if cache is None else cache.ids, shape)
+            x += ngrams(ids, mask, None if cache is None else cache.ids, shape)
 
         stack = Stack(config, self.kernels, self.remat)
         nn.share_scope(self, stack)  # Its weights lie beside the embeddings in a checkpoint.
@@ -93,11 +94,12 @@ class Transformer(Part):
 
     def _embed(self, table: Array, tokens: Tokens) -> tuple[HiddenStates, HiddenStates | None]:
         """The tokens' embeddings, and their value embeddings if there are any."""
-        x = self.kernels.lookup(table, tokens.ids).astype(jnp.float32)
+        ids = jnp.asarray(tokens.ids)
+        x = self.kernels.lookup(table, ids).astype(jnp.float32)
         if self.config.normalises_embeddings:
             x = unit_rms(x, self.config.norm_epsilon)
         values = nn.unbox(self.get_variable("params", "value_embedding"))
-        return x, None if values is None else self.kernels.lookup(values, tokens.ids)
+        return x, None if values is None else self.kernels.lookup(values, ids)
 
     def _encode(self, table: Array, source: Tokens, dropout_keys: Array | None) -> StackOutput:
         """Run an encoder-decoder's encoder."""
@@ -134,12 +136,14 @@ class Transformer(Part):
         self,
         params: Params,
         hidden: HiddenStates,
-        targets: Int[Array, "batch sequence"],
+        targets: IntArray,
         **options: Any,
     ) -> Float[Array, ""]:
         """Summed over the scored targets. The options are those of `Kernels.cross_entropy`."""
         head = self._head(params)
-        return self.kernels.cross_entropy(hidden, head, targets, self.vocab_size, **options)
+        return self.kernels.cross_entropy(
+            hidden, head, jnp.asarray(targets), self.vocab_size, **options
+        )
 
     @nn.nowrap
     def log_probabilities(
@@ -177,9 +181,9 @@ class Transformer(Part):
 
 def _mask(tokens: Tokens, cache: Cache | None, is_causal: bool) -> Mask:
     """The keys are the tokens themselves, or else the cache's slots once they are written."""
-    queries = Places.of(tokens)
+    queries = TokenLayout.of(tokens)
     if cache is None:
         is_plain = tokens.positions is None and tokens.segments is None
         return Mask(queries, queries, is_causal, is_plain=is_plain)
     queries = queries._replace(positions=jnp.broadcast_to(queries.positions, tokens.ids.shape))
-    return Mask(queries, with_places(cache.places, queries), is_causal)
+    return Mask(queries, updated_layout(cache.layout, queries), is_causal)

@@ -4,9 +4,9 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from quillax.common.files import PathLike, shown
+from quillax.common.text import read_text
 from quillax.errors import InputError, suggest
-from quillax.files import PathLike, shown
-from quillax.text import read_text
 
 DEFAULT_PRESET = "tiny"
 MAX_FILE_CHARACTERS = 2**22

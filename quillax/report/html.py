@@ -5,9 +5,9 @@ from typing import Any
 
 from upath import UPath
 
+from quillax.common.files import PathLike, as_path, reading, writing
+from quillax.common.records import atomic_writer
 from quillax.errors import InputError
-from quillax.files import PathLike, as_path, reading, writing
-from quillax.records import atomic_writer
 
 _SIGNATURE = b'<meta name="generator" content="Quillax">'
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from upath import UPath
 
+from quillax.common.files import PathLike, as_path, writing
+from quillax.common.records import atomic_writer
 from quillax.errors import InputError, suggest
-from quillax.files import PathLike, as_path, writing
-from quillax.records import atomic_writer
 from quillax.report import figures
 from quillax.report.drawing import drawn
 from quillax.report.html import page_path, write_page

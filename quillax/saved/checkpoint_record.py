@@ -9,8 +9,8 @@ from typing import Annotated, ClassVar
 import msgspec
 from upath import UPath
 
+from quillax.common.files import is_local
 from quillax.errors import InputError
-from quillax.files import is_local
 
 
 class DamageError(InputError):

@@ -15,10 +15,10 @@ from typing import Any
 import jax
 
 from quillax import cluster
-from quillax.console import log
+from quillax.common.console import log
+from quillax.common.files import is_local, writing
+from quillax.common.records import write_record
 from quillax.errors import QuillaxError
-from quillax.files import is_local, writing
-from quillax.records import write_record
 from quillax.saved import checksums, damage, staging
 from quillax.saved.checkpoint_record import CheckpointRecord, DamageError, describe_files
 from quillax.saved.checksums import Tree, array_names

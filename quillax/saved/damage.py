@@ -5,7 +5,7 @@ import re
 
 from upath import UPath
 
-from quillax.files import is_local
+from quillax.common.files import is_local
 from quillax.saved.checkpoint_record import CheckpointRecord, describe_files, file_sizes
 
 # How TensorStore says that a file is absent, or shorter than its index says.

@@ -11,8 +11,8 @@ from etils import epath
 from upath import UPath
 
 from quillax import cluster
+from quillax.common.files import is_local
 from quillax.errors import InputError, QuillaxError, is_out_of_memory
-from quillax.files import is_local
 from quillax.saved import checksums, damage, staging
 from quillax.saved.checkpoint_record import CheckpointRecord, DamageError, read_step
 from quillax.saved.checksums import Tree, array_names

@@ -13,9 +13,9 @@ from collections.abc import Collection
 
 from upath import UPath
 
+from quillax.common.files import is_local
+from quillax.common.records import write_record
 from quillax.errors import InputError
-from quillax.files import is_local
-from quillax.records import write_record
 from quillax.saved.checkpoint_record import (
     CheckpointRecord,
     DamageError,

@@ -9,12 +9,7 @@ from typing import Any, ClassVar
 import filelock
 import msgspec
 
-from quillax.config import Config, DataConfig
-from quillax.data.position import Position
-from quillax.data.tokenizer import VOCABULARY_FILE, Tokenizer
-from quillax.data.vocabularies import load_tokenizer
-from quillax.errors import InputError, QuillaxError
-from quillax.files import (
+from quillax.common.files import (
     RUN_MARKER,
     PathLike,
     as_path,
@@ -24,9 +19,14 @@ from quillax.files import (
     shown,
     writing,
 )
-from quillax.records import read_record, write_record
+from quillax.common.records import read_record, write_record
+from quillax.config import Config, DataConfig
+from quillax.config.settings import Count, Positive
+from quillax.data.batching.position import Position
+from quillax.errors import InputError, QuillaxError
 from quillax.saved.checkpoint_record import recorded_steps
-from quillax.settings import Count, Positive
+from quillax.tokenizers.tokenizer import VOCABULARY_FILE, Tokenizer
+from quillax.tokenizers.vocabularies import load_tokenizer
 
 _RECORDED_PACKAGES = ("quillax", "jax", "flax", "optax", "orbax-checkpoint")
 

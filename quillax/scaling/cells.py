@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from quillax.common.files import shown
 from quillax.config import Config
+from quillax.config.sizes import LADDER, shape_for
 from quillax.errors import InputError
-from quillax.files import shown
 from quillax.model import Kernels, Transformer, flops_per_token
-from quillax.sizes import LADDER, shape_for
 from quillax.train.plan import count_steps
 
 Layer = Mapping[str, Any]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from quillax.console import log
-from quillax.files import SWEEP_MARKER, PathLike
+from quillax.common.console import log
+from quillax.common.files import SWEEP_MARKER, PathLike
 from quillax.scaling.custom_metrics import final_values
 from quillax.scaling.runs import Summary, differing, read_runs
 from quillax.scaling.scoring import Scores, comparable_scores

@@ -12,7 +12,7 @@ import numpy as np
 
 from quillax.batch import Batch, Tokens
 from quillax.config import Config
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
 from quillax.data.packed_corpus import open_data
 from quillax.errors import InputError
 from quillax.model import Kernels, Params, Transformer
@@ -34,7 +34,7 @@ class CoordinateCheck:
 
 def coordinate_check(config: Config, widths: Sequence[float]) -> CoordinateCheck:
     """Steps are at the peak rate. The depth and the size of a head stay as `config` has them."""
-    size = config.model.head_size
+    size = config.model.resolved_head_dim
     if len(set(widths)) < 2 or any(width % size or width < size for width in widths):
         raise InputError(f"Give two widths or more, each a multiple of the head size, {size}.")
     enable_compile_cache()

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from quillax.config import ModelConfig
+from quillax.config.sizes import LADDER, shape_for
 from quillax.errors import InputError
-from quillax.sizes import LADDER, shape_for
 
 
 class SizeCost(NamedTuple):
@@ -19,7 +19,7 @@ class SizeCost(NamedTuple):
 
 def matmul_parameters(model: ModelConfig, tokenizer_size: int) -> int:
     """The weights of the stock blocks' matrices, and of the head."""
-    attention = 2 * (model.heads + model.key_heads) * model.head_size * model.width
+    attention = 2 * (model.heads + model.resolved_kv_heads) * model.resolved_head_dim * model.width
     mlp = (3 if model.mlp == "swiglu" else 2) * model.hidden_width * model.width
     # An encoder-decoder has two stacks, and cross-attention in one.
     layer = 3 * attention + 2 * mlp if model.has_source else attention + mlp
@@ -56,4 +56,8 @@ def dialled_sizes(
 
 def _setting(model: ModelConfig, key: str) -> Any:
     """As the dial would give it. A run's record has the default `kv_heads` written out."""
-    return None if key == "kv_heads" and model.key_heads == model.heads else getattr(model, key)
+    return (
+        None
+        if key == "kv_heads" and model.resolved_kv_heads == model.heads
+        else getattr(model, key)
+    )

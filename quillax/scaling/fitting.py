@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quillax.common.files import PathLike
+from quillax.config.settings import Count, Positive, Setting
 from quillax.errors import InputError
-from quillax.files import PathLike
 from quillax.scaling import isoflop
 from quillax.scaling.law import EXPONENTS, Fitter, Law
 from quillax.scaling.points import Points, read_points
-from quillax.settings import Count, Positive, Setting
 
 BOOTSTRAP_FITS = 1000
 HELD_OUT_SHARE = 0.2

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from quillax.console import progress
+from quillax.common.console import progress
 from quillax.errors import InputError
 
 HUBER_DELTA = 1e-3

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from quillax.common.files import PathLike, as_path, reading
 from quillax.errors import InputError
-from quillax.files import PathLike, as_path, reading
 from quillax.scaling.dial import SizeCost, dialled_sizes, matmul_parameters
 from quillax.scaling.runs import Summary, differing, read_runs
 from quillax.scaling.scoring import comparable_scores
@@ -114,7 +114,7 @@ def _costs(run: Summary, tokenizer_size: int) -> tuple[float, float, float]:
     result, model = run.result, run.config.model
     assert result
     attention = model.attention_flops(run.config.row_length)
-    if model.heads * model.head_size != model.width and model.has_stock_layers:
+    if model.heads * model.resolved_head_dim != model.width and model.has_stock_layers:
         # Older results counted attention by the width.
         parameters = matmul_parameters(model, tokenizer_size)
         return parameters, result.tokens, result.tokens * (6.0 * parameters + attention)

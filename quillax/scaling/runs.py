@@ -7,9 +7,9 @@ from typing import Any
 
 from upath import UPath
 
+from quillax.common.files import RUN_MARKER, PathLike, as_path, reading
 from quillax.config import Config
 from quillax.errors import InputError
-from quillax.files import RUN_MARKER, PathLike, as_path, reading
 from quillax.saved.run_folder import History, RunFolder, TrainResult
 
 # These do not change what a run computes.
@@ -41,7 +41,9 @@ class Summary:
         }
         model = self.config.model
         return flat | {
-            "model.kv-heads": None if model.key_heads == model.heads else model.key_heads
+            "model.kv-heads": None
+            if model.resolved_kv_heads == model.heads
+            else model.resolved_kv_heads
         }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from upath import UPath
 
-from quillax.console import log
+from quillax.common.console import log
 from quillax.scaling.runs import Summary, read_runs
 
 Row = Mapping[str, Any]

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from quillax.common.files import PathLike, shown
+from quillax.common.text import read_text
 from quillax.errors import InputError
-from quillax.files import PathLike, shown
-from quillax.text import read_text
 
 MAX_CHARACTERS = 2**24
 TITLE_ROWS = 20

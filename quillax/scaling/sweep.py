@@ -9,13 +9,13 @@ from typing import Any
 import jax
 from upath import UPath
 
+from quillax.common.console import log
+from quillax.common.files import SWEEP_MARKER, PathLike, as_path, claim_folder, writing
+from quillax.common.records import mark_folder
 from quillax.config import ClusterConfig, Config
-from quillax.console import log
 from quillax.data.corpus import vocabulary_size
 from quillax.errors import DivergedError, InputError
-from quillax.files import SWEEP_MARKER, PathLike, as_path, claim_folder, writing
 from quillax.presets import DEFAULT_PRESET
-from quillax.records import mark_folder
 from quillax.saved.run_folder import RunFolder
 from quillax.scaling import cells
 from quillax.scaling.cells import Cell, Layer

@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from quillax.console import log
+from quillax.common.console import log
 from quillax.errors import InputError
 from quillax.serve.options import ServeOptions, is_loopback
 

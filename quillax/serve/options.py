@@ -8,8 +8,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from quillax.config.settings import Count, Settings, setting
 from quillax.errors import InputError
-from quillax.settings import Count, Settings, setting
 
 KEY_VARIABLE = "QUILLAX_API_KEY"
 

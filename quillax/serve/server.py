@@ -11,7 +11,7 @@ from typing import Any
 
 from aiohttp import web
 
-from quillax.console import log
+from quillax.common.console import log
 from quillax.errors import InputError, is_out_of_memory
 from quillax.language_model import LanguageModel
 from quillax.serve.guard import Refusal

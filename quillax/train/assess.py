@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from quillax.console import log
+from quillax.common.console import log
 from quillax.data.corpus import Corpus
-from quillax.data.stream import TokenStream
-from quillax.data.tokenizer import Tokenizer
+from quillax.data.storage.stream import TokenStream
 from quillax.errors import InputError, is_out_of_memory
 from quillax.evaluate.perplexity import Score, Scorer, window_sizes
 from quillax.generate.engine import Engine
@@ -15,6 +14,7 @@ from quillax.generate.options import Sampling
 from quillax.generate.programs import Programs
 from quillax.model import Params
 from quillax.model.transformer import Transformer
+from quillax.tokenizers.tokenizer import Tokenizer
 from quillax.train.metrics import Row
 from quillax.train.plan import Plan
 

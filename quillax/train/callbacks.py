@@ -8,8 +8,8 @@ from quillax.errors import InputError
 from quillax.train.metric_names import check_custom_name
 
 if TYPE_CHECKING:
-    from quillax.data.tokenizer import Tokenizer
     from quillax.model import Params, Transformer
+    from quillax.tokenizers.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

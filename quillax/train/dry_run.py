@@ -8,15 +8,15 @@ from jax.sharding import AbstractMesh, AxisType
 
 from quillax import sharding
 from quillax.config import Config, Remat
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
 from quillax.data.corpus import source_sizes, vocabulary_size
 from quillax.data.packed_corpus import is_packed
-from quillax.data.sources import find
-from quillax.data.vocabularies import load_tokenizer
+from quillax.data.reading.sources import find
 from quillax.errors import InputError
 from quillax.interop.export import architecture
 from quillax.model import Kernels, Transformer, flops_per_token, parameter_count
 from quillax.model.kernels.hardware import Device
+from quillax.tokenizers.vocabularies import load_tokenizer
 from quillax.train import resume
 from quillax.train.plan import Plan
 from quillax.train.plugin_checks import check_plugins

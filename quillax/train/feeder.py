@@ -1,12 +1,13 @@
 """From a step's number to its batch, laid out as the compiled step takes it."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import jax
 import numpy as np
 
-from quillax.batch import UNSCORED, Batch, Tokens
-from quillax.data.batches import Batches
+from quillax.batch import UNSCORED, Batch, IntArray, Tokens
+from quillax.data.batching.batches import Batches
 from quillax.train.plan import Plan
 
 
@@ -25,7 +26,7 @@ class Feeder:
 
     def abstract(self) -> Batch:
         """The shapes and shardings of every batch."""
-        like = self.like
+        like = cast(IntArray, self.like)  # Lowering takes a shape in an array's place.
         tokens = Tokens(like, like, like) if self.batches.isolate else Tokens(like)
         source = tokens if self.batches.config.model.has_source else None
         return Batch(tokens._replace(source=source), like)
@@ -34,7 +35,7 @@ class Feeder:
         tokens, targets = self.batches.at(step)
         return Batch(jax.tree.map(self._laid_out, tokens), self._laid_out(targets, UNSCORED))
 
-    def _laid_out(self, rows: np.ndarray, padding: int = 0) -> np.ndarray | jax.Array:
+    def _laid_out(self, rows: IntArray, padding: int = 0) -> IntArray:
         """This host's rows, in their places in [micro-batches, rows, sequence]."""
         shape, placed = self.like.shape, self.like.sharding
         whole = np.full(shape, padding, np.int32)

@@ -15,9 +15,9 @@ from jax.stages import Compiled, Wrapped
 
 from quillax import cluster
 from quillax.batch import Batch
+from quillax.common.console import log, progress
 from quillax.config import Config, OptimizerConfig
-from quillax.console import log, progress
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
 from quillax.errors import DivergedError, QuillaxError, Stopped
 from quillax.model import Transformer, parameter_count
 from quillax.model.kernels import PROGRAMS_KEPT

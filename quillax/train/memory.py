@@ -36,7 +36,7 @@ class MemoryModel:
             HALF if kernels.precision == "bfloat16" and kernels.platform != "cpu" else FLOAT
         )
         width, hidden = shape.width / tensor, shape.hidden_width / tensor
-        keys = shape.key_heads * shape.head_size / tensor
+        keys = shape.resolved_kv_heads * shape.resolved_head_dim / tensor
         windows = [spec.window for spec in shape.layer_specs if spec.is_attention]
         seen = [_keys_seen(config, window, context) for window in windows]
         scores = FLOAT * shape.heads / tensor * sum(seen) / shape.layers
@@ -53,7 +53,7 @@ class MemoryModel:
         }
         if kernels.activations == "bfloat16":
             # What the matmuls, the norms and attention read. The rest is recomputed.
-            queries = shape.heads * shape.head_size / tensor
+            queries = shape.heads * shape.resolved_head_dim / tensor
             attended = 2 * queries + 2 * keys + (queries + keys if shape.qk_norm else 0)
             dense = HALF * (4 * width + attended + (3 if shape.mlp == "swiglu" else 2) * hidden)
             self.kept = {

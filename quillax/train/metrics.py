@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from quillax import cluster
+from quillax.common.files import is_local, writing
+from quillax.common.records import atomic_writer
 from quillax.config import TrainConfig
 from quillax.errors import missing_extra
-from quillax.files import is_local, writing
-from quillax.records import atomic_writer
 from quillax.saved.run_folder import Run, RunFolder
 
 Row = dict[str, Any]

@@ -4,7 +4,7 @@ import math
 import time
 from typing import NamedTuple
 
-from quillax.console import Report, log
+from quillax.common.console import Report, log
 from quillax.errors import DivergedError
 from quillax.model import flops_per_token
 from quillax.saved.run_folder import Run

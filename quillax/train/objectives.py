@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from quillax import plugins
 from quillax.batch import UNSCORED, Batch
+from quillax.common import plugins
 from quillax.config import TrainConfig
 from quillax.errors import InputError
 from quillax.model import Params, Transformer

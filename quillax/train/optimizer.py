@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike
 
-from quillax import plugins, sharding
+from quillax import sharding
+from quillax.common import plugins
 from quillax.config import ModelConfig, OptimizerConfig
 from quillax.model import Params, Transformer
 from quillax.model.roles import Role

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
-from quillax import plugins
+from quillax.common import plugins
 from quillax.config import OptimizerConfig
 from quillax.errors import InputError, QuillaxError
 from quillax.model import Params, Transformer

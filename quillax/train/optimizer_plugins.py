@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike
 
-from quillax import plugins
+from quillax.common import plugins
 from quillax.config import OptimizerConfig
 from quillax.errors import InputError
 from quillax.model import Params, Transformer

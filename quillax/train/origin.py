@@ -6,15 +6,15 @@ from typing import Any
 
 from msgspec import structs
 
-from quillax import hub
+from quillax.common import hub
+from quillax.common.files import PathLike
+from quillax.common.plugins import Allowed, check_allowed
 from quillax.config import Config, DataConfig
-from quillax.data.conversations import holds_chats
+from quillax.data.batching.position import Position
 from quillax.data.corpus import Corpus
-from quillax.data.position import Position
+from quillax.data.reading.conversations import holds_chats
 from quillax.errors import InputError
-from quillax.files import PathLike
 from quillax.interop.stored import ImportedModel, StoredModel, TrainedModel, open_model
-from quillax.plugins import Allowed, check_allowed
 from quillax.presets import read_preset
 from quillax.saved.run_folder import Origin, Ramp, Run, RunFolder
 from quillax.train import resume

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import msgspec
 
+from quillax.common.files import PathLike, as_path, shown
 from quillax.config import Config
-from quillax.data import sources
+from quillax.data.batching.position import Position
 from quillax.data.corpus import Corpus
 from quillax.data.packed_corpus import open_data
-from quillax.data.position import Position
-from quillax.data.tokenizer import Tokenizer
+from quillax.data.reading import sources
 from quillax.errors import InputError
-from quillax.files import PathLike, as_path, shown
 from quillax.interop.stored import StoredModel
 from quillax.model import Kernels, Transformer
 from quillax.saved.run_folder import History, Run, RunFolder
+from quillax.tokenizers.tokenizer import Tokenizer
 from quillax.train import resume
 from quillax.train.metrics import check_trackers
 from quillax.train.origin import Parent, embedding_donor

@@ -12,12 +12,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from quillax.common.files import PathLike, as_path, cache_folder, is_web, shown
 from quillax.config import DataConfig
 from quillax.data.corpus import Corpus
 from quillax.data.packed_corpus import open_data
-from quillax.data.sources import following_rules
+from quillax.data.reading.sources import following_rules
 from quillax.errors import InputError
-from quillax.files import PathLike, as_path, cache_folder, is_web, shown
 from quillax.saved.run_folder import Run, RunFolder
 
 

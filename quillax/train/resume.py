@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 
 from quillax.config import BUDGETS, Config
+from quillax.data.batching.position import batch_number
 from quillax.data.corpus import Corpus
-from quillax.data.position import batch_number
-from quillax.data.tokenizer import Tokenizer
 from quillax.errors import InputError
 from quillax.saved.run_folder import Run
+from quillax.tokenizers.tokenizer import Tokenizer
 
 # Here None is a choice, and does not mean "as the run had it".
 _NEVER_FILLED = (*BUDGETS, "block", "feed_forward")
@@ -91,8 +91,8 @@ def _comparable(config: Config, key: str, value: object) -> object:
     """A setting's effect, so that two ways to write the same one are equal."""
     derived = {
         "mlp_ratio": config.model.hidden_width,
-        "kv_heads": config.model.key_heads,
-        "head_dim": config.model.head_size,
+        "kv_heads": config.model.resolved_kv_heads,
+        "head_dim": config.model.resolved_head_dim,
         "sequence_length": config.row_length,
     }
     if key in derived:

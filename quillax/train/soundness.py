@@ -8,10 +8,10 @@ from jax.stages import Wrapped
 from jaxtyping import Array, ArrayLike
 
 from quillax.batch import Batch
+from quillax.common.plugins import is_import_path
 from quillax.config import Config, OptimizerConfig
 from quillax.model import Params, Transformer
 from quillax.model.kernels import PROGRAMS_KEPT
-from quillax.plugins import is_import_path
 from quillax.train.objectives import Objective, objective_for
 from quillax.train.optimizer import trainable
 from quillax.train.step import key_data, loss_and_gradients

@@ -7,8 +7,8 @@ from jax.sharding import Mesh
 from jax.stages import Wrapped
 from jaxtyping import Array, ArrayLike
 
+from quillax.common.console import log
 from quillax.config import OptimizerConfig
-from quillax.console import log
 from quillax.interop.stored import open_model
 from quillax.model import Params, Transformer, initial_params
 from quillax.model.kernels import PROGRAMS_KEPT

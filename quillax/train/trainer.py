@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import jax
 
 from quillax import cluster, sharding
+from quillax.common.console import log
+from quillax.common.files import PathLike
 from quillax.config import ClusterConfig, Config
-from quillax.console import log
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
 from quillax.errors import InputError, QuillaxError, is_out_of_memory
-from quillax.files import PathLike
 from quillax.model import Kernels, parameter_count
 from quillax.model.kernels import runtime
 from quillax.model.kernels.hardware import Device

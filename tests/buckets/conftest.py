@@ -10,7 +10,7 @@ import uuid
 
 import pytest
 
-from quillax.files import as_path
+from quillax.common.files import as_path
 
 PORTS = [
     f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 import quillax
 from quillax.cli import main
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
+from quillax.data.batching.shuffle import interleaved, permuted
 from quillax.data.corpus import Corpus, CorpusSource
-from quillax.data.shuffle import interleaved, permuted
-from quillax.data.stream import ArrayFile, TokenStream
+from quillax.data.storage.stream import ArrayFile, TokenStream
 from tests.data.helpers import corpus, write_jsonl
 from tests.helpers import losses, metrics, prose, toy_config
 from tests.numpy_model import token_losses

@@ -9,10 +9,10 @@ import pyarrow.parquet
 import pytest
 
 import quillax
+from quillax.chat.chat_template import chat_ids
 from quillax.cli import main
-from quillax.data.chat_template import chat_ids
 from quillax.data.packed_corpus import open_data
-from quillax.data.sources import following_rules
+from quillax.data.reading.sources import following_rules
 from tests.data.chat_helpers import BYTES, open_chats, scored_spans, scored_texts
 from tests.helpers import chat, toy_config, write_lines
 
@@ -169,11 +169,11 @@ def test_a_rendered_chat_is_refused_wherever_it_is(tmp_path, text):
 
 def test_a_setting_says_whether_markers_are_markers(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"text": f"{RENDERED}<|endoftext|>"}] * 20)
-    parsed, spelt = (open_chats(path, special_tokens=each) for each in ("parse", "text"))
+    parsed, spelled = (open_chats(path, special_tokens=each) for each in ("parse", "text"))
     chatml = [257, *b"user\nq", 258, 10, 257, *b"assistant\na", 258, 10]
     assert next(parsed.sources[0].tokens.blocks()).tolist() == [256, *chatml] * 20
     assert 258 in parsed.tokenizer.stop_ids and parsed.tokenizer.usage.chat_template
-    assert next(spelt.sources[0].tokens.blocks()).max() == 256
+    assert next(spelled.sources[0].tokens.blocks()).max() == 256
     with pytest.raises(quillax.InputError, match="spells"):  # The cache does not hide it.
         open_chats(path)
 
@@ -194,12 +194,12 @@ def test_messages_stay_text_under_that_setting(tmp_path):
     assert open_chats(path, special_tokens="parse").sources[0].tokens.targets == len(RENDERED) + 1
 
 
-def test_inspect_batch_tells_a_spelt_marker_from_a_real_one(tmp_path, capsys):
+def test_inspect_batch_tells_a_spelled_marker_from_a_real_one(tmp_path, capsys):
     path = write_lines(tmp_path / "a.jsonl", [{"messages": chat("q", "<|im_end|>")}])
     config = toy_config(path, model={"context": 64}, data={"validation": 0}, train={"steps": 1})
     quillax.Trainer(config, tmp_path / "run").fit()
     assert main(["inspect", "batch", str(tmp_path / "run"), "--data", str(path)]) == 0
-    assert 'spelt as ordinary text: "<|im_end|>"\n' in capsys.readouterr().out
+    assert 'spelled as ordinary text: "<|im_end|>"\n' in capsys.readouterr().out
 
 
 def test_a_model_is_prompted_with_the_variables_that_it_was_trained_with(tmp_path, capsys):

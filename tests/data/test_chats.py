@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import quillax
 from quillax.batch import UNSCORED
-from quillax.data.batches import Batches
-from quillax.data.chat_template import chat_ids, with_template
+from quillax.chat.chat_template import chat_ids, with_template
+from quillax.chat.replies import examples
+from quillax.data.batching.batches import Batches
+from quillax.data.batching.packing import packed, tightly_packed
 from quillax.data.packed_corpus import open_data
-from quillax.data.packing import packed, tightly_packed
-from quillax.data.replies import examples
 from tests.helpers import chat, toy_config, write_lines
 
 BYTES = quillax.load_tokenizer("bytes")
@@ -106,7 +106,7 @@ def test_a_template_cannot_leave_its_sandbox(template, message):
     ],
 )
 def test_a_template_that_never_ends_is_stopped(template, monkeypatch):
-    monkeypatch.setattr("quillax.data.sandbox.MAX_SECONDS", 0.05)
+    monkeypatch.setattr("quillax.chat.sandbox.MAX_SECONDS", 0.05)
     with pytest.raises(quillax.InputError, match="runs for over"):
         chat_ids(BYTES.used_with(chat_template=template), chat("a"))
 

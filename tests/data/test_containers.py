@@ -10,8 +10,8 @@ import pyarrow.feather
 import pytest
 
 from quillax import InputError
-from quillax.data import unpacking
-from quillax.data.formats import SourceFile
+from quillax.data.reading import unpacking
+from quillax.data.reading.formats import SourceFile
 from tests.data.helpers import jsonl, prepare, read, write_jsonl
 from tests.data.test_documents import HALVES, LINES, TEXTS, parquet, zstd
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import quillax
 from quillax import InputError
-from quillax.data import units
+from quillax.data.storage import units
 from tests.data.helpers import BYTES, all_tokens, corpus, documents_in, prepare, write_jsonl
 from tests.helpers import prose, toy_config
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import quillax
 from quillax import InputError
-from quillax.data import array_file, scanning
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
 from quillax.data.packed_corpus import open_data
-from quillax.data.sources import following_rules
+from quillax.data.reading.sources import following_rules
+from quillax.data.storage import array_file, scanning
 from tests.data.helpers import BYTES, all_tokens, corpus, prepare, read, write_jsonl
 from tests.helpers import prose, snapshot, toy_config
 

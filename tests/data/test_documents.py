@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quillax import InputError, text
+from quillax import InputError
+from quillax.common import text
 from tests.data.helpers import BYTES, jsonl, prepare, read, write_jsonl
 from tests.helpers import finish, prose, start
 

@@ -11,8 +11,8 @@ import xxhash
 
 import quillax
 from quillax import InputError
-from quillax.data import preparation, units
-from quillax.data.store import PartWriter
+from quillax.data.storage import preparation, units
+from quillax.data.storage.store import PartWriter
 from tests.data.helpers import BYTES, corpus, documents_in, jsonl, prepare, read, write_jsonl
 from tests.helpers import finish, prose, snapshot, start, toy_config, wait_until
 

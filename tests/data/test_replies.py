@@ -3,8 +3,8 @@
 import pytest
 
 import quillax
-from quillax.data.chat_template import chat_ids, checked
-from quillax.data.tokenizer import SINGLE_BYTES
+from quillax.chat.chat_template import chat_ids, checked
+from quillax.tokenizers.tokenizer import SINGLE_BYTES
 from tests.data.chat_helpers import BYTES, open_chats, scored_spans, scored_texts
 from tests.helpers import chat, write_lines
 

@@ -6,8 +6,8 @@ import tracemalloc
 import pytest
 
 import quillax
-from quillax.data import sandbox
-from quillax.data.chat_template import chat_ids
+from quillax.chat import sandbox
+from quillax.chat.chat_template import chat_ids
 from tests.data.chat_helpers import BYTES
 from tests.helpers import chat
 

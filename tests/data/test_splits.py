@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from quillax import InputError
-from quillax.data.sources import following_rules
+from quillax.data.reading.sources import following_rules
 from tests.data.helpers import corpus, documents_in, prepare, read, write_jsonl
 
 CARD = "---\npretty_name: Toy\n---\n# A dataset\n"

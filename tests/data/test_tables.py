@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quillax import DataConfig, InputError, text
-from quillax.data.documents import read_rows
-from quillax.data.sources import find
+from quillax import DataConfig, InputError
+from quillax.common import text
+from quillax.data.reading.documents import read_rows
+from quillax.data.reading.sources import find
 from tests.data.helpers import prepare, read, write_jsonl
 
 TEXTS = ["First, with a comma; and more.", 'Second, with "quotes"\nand two lines.', "第三", "NA"]

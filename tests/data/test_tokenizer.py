@@ -11,11 +11,11 @@ from tiktoken_ext import openai_public
 
 import quillax
 from quillax.cli import main
-from quillax.data import documents
-from quillax.data.bulk_encoder import BulkEncoder
 from quillax.data.corpus import open_tokens
-from quillax.data.tokenizer import LLAMA3_PATTERN, RESERVED
-from quillax.data.vocabularies import STOCK_SIZES
+from quillax.data.reading import documents
+from quillax.tokenizers.bulk_encoder import BulkEncoder
+from quillax.tokenizers.tokenizer import LLAMA3_PATTERN, RESERVED
+from quillax.tokenizers.vocabularies import STOCK_SIZES
 from tests.data.helpers import BYTES, all_tokens, prepare, read
 
 HARD = [

@@ -31,7 +31,7 @@ def masked_flops(config):
     """At this length, the masked half of causal attention is computed too."""
     if config.architecture == "encoder":
         return 0
-    return 6 * config.layers * LENGTH * config.heads * config.head_size
+    return 6 * config.layers * LENGTH * config.heads * config.resolved_head_dim
 
 
 @pytest.mark.parametrize(

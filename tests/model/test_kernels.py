@@ -9,7 +9,7 @@ import pytest
 
 from quillax import sharding
 from quillax.batch import UNSCORED, Batch, Tokens
-from quillax.model.kernels import Kernels, Mask, Places, attention, cross_entropy, matmul
+from quillax.model.kernels import Kernels, Mask, TokenLayout, attention, cross_entropy, matmul
 from quillax.model.kernels.hardware import Device
 from tests.helpers import assert_trees_close, random_params, toy_model
 
@@ -85,8 +85,8 @@ def mask_of(*lengths, **options):
     """One row of documents."""
     positions = np.concatenate([np.arange(length) for length in lengths])[None]
     segments = np.repeat(np.arange(len(lengths)), lengths)[None] if len(lengths) > 1 else None
-    places = Places(positions, segments)
-    return Mask(places, places, is_plain=segments is None, **options)
+    layout = TokenLayout(positions, segments)
+    return Mask(layout, layout, is_plain=segments is None, **options)
 
 
 @pytest.mark.parametrize(

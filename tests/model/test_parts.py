@@ -9,11 +9,11 @@ import pytest
 
 import quillax
 from quillax.batch import Tokens
+from quillax.config.settings import setting
 from quillax.interop import families
 from quillax.model import flops_per_token
 from quillax.model.checks import check_parts
 from quillax.model.weights import map_weights
-from quillax.settings import setting
 from tests.helpers import assert_same_run, fit, losses, random_params, random_run, toy_model
 from tests.model.test_patterns import Scanned, Unrolled
 from tests.model.test_transformer import IDS

@@ -5,7 +5,7 @@ import jaxlib.version
 import pytest
 
 import quillax
-from quillax.console import log
+from quillax.common.console import log
 from quillax.model import Kernels
 from quillax.model.kernels import xla_options
 

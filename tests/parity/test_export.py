@@ -5,8 +5,8 @@ import pytest
 import transformers
 
 import quillax
-from quillax.data.chat_template import with_template
-from quillax.data.imported_tokenizer import ImportedTokenizer
+from quillax.chat.chat_template import with_template
+from quillax.tokenizers.imported_tokenizer import ImportedTokenizer
 from tests.helpers import GPT2, chat, fit, random_run
 from tests.parity import peers
 

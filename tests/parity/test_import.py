@@ -12,8 +12,8 @@ import torch
 import transformers
 
 import quillax
-from quillax.data.chat_template import chat_ids
-from quillax.data.replies import examples
+from quillax.chat.chat_template import chat_ids
+from quillax.chat.replies import examples
 from quillax.model.positions import Rotary
 from tests.helpers import chat, random_run
 from tests.parity.peers import TEXTS, their_logits, their_model

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 import quillax
-from quillax.data.chat_template import chat_ids
+from quillax.chat.chat_template import chat_ids
 from tests.data.chat_helpers import open_chats, scored_spans
 from tests.helpers import chat, write_lines
 

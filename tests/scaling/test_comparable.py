@@ -11,7 +11,7 @@ import pytest
 import threadpoolctl
 
 import quillax
-from quillax import console
+from quillax.common import console
 from quillax.model import Kernels, Transformer, flops_per_token
 from quillax.model.weights import map_weights
 from quillax.saved.run_folder import History, Origin, Run, RunFolder, TrainResult

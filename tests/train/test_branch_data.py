@@ -2,7 +2,7 @@ import dataclasses
 import shutil
 from pathlib import Path
 
-from quillax.data import sources
+from quillax.data.reading import sources
 from quillax.saved.run_folder import RunFolder
 from quillax.train.preflight import Preflight
 

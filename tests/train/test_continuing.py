@@ -53,8 +53,8 @@ def test_unread_data_comes_first(tmp_path, counting, change):
 
 @pytest.mark.parametrize("block", [16, 2**18])
 def test_a_first_epoch_reads_each_window_once_and_the_least_read_first(block):
-    from quillax.data import unread
-    from quillax.data.position import EarlierOrder
+    from quillax.data.batching import unread
+    from quillax.data.batching.position import EarlierOrder
 
     tokens, readings = 5003, []
     times_read = np.zeros(tokens, int)

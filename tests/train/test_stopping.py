@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import quillax
-from quillax.data.batches import Batches
+from quillax.data.batching.batches import Batches
 from quillax.evaluate.perplexity import Scorer
 from quillax.train import assess, loop
 from quillax.train.metrics import MetricsLog

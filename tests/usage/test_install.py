@@ -78,11 +78,11 @@ def test_each_extra_alone(install, wheel, trained_run, tmp_path):
     model = trained_run[0]
     uses = {
         "bleu": "import quillax.evaluate.bleu, sacrebleu",
-        "gcs": "import gcsfs, quillax.files",
+        "gcs": "import gcsfs, quillax.common.files",
         "gguf": f"import quillax; quillax.export('{model}', 'a.gguf', 'gguf')",
         "lm-eval": f"from quillax.harness import QuillaxLM; QuillaxLM('{model}')",
         "report": f"import quillax; quillax.write_report('{model}', 'a.html')",
-        "s3": "import s3fs, quillax.files",
+        "s3": "import s3fs, quillax.common.files",
         "tensorboard": "import tensorboardX; tensorboardX.SummaryWriter('logs').close()",
         "wandb": "import wandb; wandb.Settings(console='off', x_disable_meta=True)",
     }

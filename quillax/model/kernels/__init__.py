@@ -1,7 +1,7 @@
 """The only code that names a platform. Each fast kernel has a plain reference beside it."""
 
-from quillax.model.kernels.attention import Mask, Places
+from quillax.model.kernels.attention import Mask, TokenLayout
 from quillax.model.kernels.choice import Kernels
 from quillax.model.kernels.runtime import PROGRAMS_KEPT
 
-__all__ = ["PROGRAMS_KEPT", "Kernels", "Mask", "Places"]
+__all__ = ["PROGRAMS_KEPT", "Kernels", "Mask", "TokenLayout"]

@@ -24,18 +24,18 @@ QUERY_BLOCK = 128
 MAX_BLOCKS = 8
 
 
-class Places(NamedTuple):
+class TokenLayout(NamedTuple):
     """The positions and segments of `Tokens`. A batch axis of 1 is broadcast."""
 
     positions: Int[Array, "#batch tokens"]
     segments: Int[Array, "batch tokens"] | None = None
-    trunks: Int[Array, "batch tokens"] | None = None
+    prefix_segments: Int[Array, "batch tokens"] | None = None
 
     @classmethod
-    def of(cls, tokens: Tokens) -> "Places":
+    def of(cls, tokens: Tokens) -> "TokenLayout":
         counted = jnp.arange(tokens.ids.shape[1])[None]
         positions = counted if tokens.positions is None else tokens.positions
-        return cls(positions, tokens.segments, tokens.trunks)
+        return cls(*jax.tree.map(jnp.asarray, (positions, tokens.segments, tokens.prefix_segments)))
 
 
 @jax.tree_util.register_dataclass
@@ -43,8 +43,8 @@ class Places(NamedTuple):
 class Mask:
     """Which keys each query may attend to."""
 
-    queries: Places
-    keys: Places
+    queries: TokenLayout
+    keys: TokenLayout
     is_causal: bool = field(default=True, metadata={"static": True})
     window: int | None = field(default=None, metadata={"static": True})
     is_plain: bool = field(default=False, metadata={"static": True})
@@ -63,8 +63,8 @@ class Mask:
         if queries.segments is None or keys.segments is None:
             return allowed
         visible = queries.segments[:, :, None] == keys.segments[:, None, :]
-        if queries.trunks is not None:
-            visible |= queries.trunks[:, :, None] == keys.segments[:, None, :]
+        if queries.prefix_segments is not None:
+            visible |= queries.prefix_segments[:, :, None] == keys.segments[:, None, :]
         return allowed & visible
 
 
@@ -140,7 +140,7 @@ class Band(NamedTuple):
 
 def has_narrow_window(mask: Mask) -> bool:
     """Whether `banded` applies and saves work. A shared prefix may lie outside any band."""
-    if not mask.window or mask.queries.trunks is not None:
+    if not mask.window or mask.queries.prefix_segments is not None:
         return False
     return 2 * Band.of(mask.window, mask.is_causal).keys <= mask.keys.positions.shape[1]
 
@@ -195,8 +195,8 @@ def _attend_to_parts(
 ) -> Queries:
     """Each function cuts an array of [batch, heads, tokens, n], and is told what to pad it with."""
 
-    def cut(function: Callable[[Array, int], Array], places: Places) -> Places:
-        return jax.tree.map(lambda x: function(x[:, None, :, None], PADDING)[:, 0, :, 0], places)
+    def cut(function: Callable[[Array, int], Array], layout: TokenLayout) -> TokenLayout:
+        return jax.tree.map(lambda x: function(x[:, None, :, None], PADDING)[:, 0, :, 0], layout)
 
     mask = replace(mask, queries=cut(of_queries, mask.queries), keys=cut(of_keys, mask.keys))
     q, bias = jax.tree.map(lambda x: of_queries(x, 0), (q, bias))

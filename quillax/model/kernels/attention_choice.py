@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from quillax import sharding
 from quillax.model.kernels import attention, flash
-from quillax.model.kernels.attention import Attend, Bias, Keys, Mask, Places, Queries
+from quillax.model.kernels.attention import Attend, Bias, Keys, Mask, Queries, TokenLayout
 
 if TYPE_CHECKING:
     from quillax.model.kernels.choice import Kernels
@@ -55,8 +55,8 @@ def attend(
         unmet = unmet_flash_needs(kernels, q.shape[3], lengths, has_bias=bias is not None)
         kernel = functools.partial(_attend_in_order, kernels, has_flash=not unmet)
 
-    def specs(places: Places, axis: str | None) -> Places:
-        return jax.tree.map(lambda x: sharding.spec("batch" if len(x) > 1 else None, axis), places)
+    def specs(layout: TokenLayout, axis: str | None) -> TokenLayout:
+        return jax.tree.map(lambda x: sharding.spec("batch" if len(x) > 1 else None, axis), layout)
 
     queries, keys = sharding.spec("batch", "heads", "sequence"), sharding.spec("batch", "heads")
     masks = replace(mask, queries=specs(mask.queries, "sequence"), keys=specs(mask.keys, None))
@@ -84,7 +84,7 @@ def _attend_in_order(
 ) -> Queries:
     """For keys in the same order as the queries, which lets masked blocks be skipped."""
     is_split, has_cudnn = kernels.splits_sequences, has_flash and kernels.has_cudnn
-    if has_flash and kernels.platform == "tpu" and mask.queries.trunks is None:
+    if has_flash and kernels.platform == "tpu" and mask.queries.prefix_segments is None:
         return flash.splash(q, k, v, mask)
     # cuDNN has no window that looks ahead.
     if has_cudnn and mask.is_plain and not is_split and (mask.is_causal or not mask.window):

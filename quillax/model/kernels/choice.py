@@ -104,7 +104,7 @@ class Kernels:
     def _unmet_flash_needs(self, model: ModelConfig, length: int) -> list[str]:
         has_bias = model.positions in ("alibi", "relative")
         return attention_choice.unmet_flash_needs(
-            self, model.head_size, (length,), has_bias=has_bias
+            self, model.resolved_head_dim, (length,), has_bias=has_bias
         )
 
     def jit(self, function: Callable[..., Any], *, decodes: bool = False, **options: Any) -> Any:

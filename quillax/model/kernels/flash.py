@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from quillax.batch import PADDING
-from quillax.model.kernels.attention import Bias, Keys, Mask, Places, Queries
+from quillax.model.kernels.attention import Bias, Keys, Mask, Queries, TokenLayout
 
 SPLASH_TILE, SPLASH_BLOCK = 128, 512
 
@@ -27,7 +27,7 @@ def cudnn(
 
 
 def splash(q: Queries, k: Keys, v: Keys, mask: Mask, *, interpret: bool = False) -> Queries:
-    """For keys in the queries' order, in whole tiles, and with no trunks."""
+    """For keys in the queries' order, in whole tiles, and with no prefix_segments."""
     from jax.experimental.pallas.ops.tpu import splash_attention as library
 
     shape, reach = (q.shape[2], k.shape[2]), mask.window and mask.window - 1
@@ -40,9 +40,9 @@ def splash(q: Queries, k: Keys, v: Keys, mask: Mask, *, interpret: bool = False)
         library.MultiHeadMask([pattern] * q.shape[1]), block_sizes=sizes, interpret=interpret
     )
 
-    def segments(places: Places) -> jax.Array:
+    def segments(layout: TokenLayout) -> jax.Array:
         own = jnp.where(
-            places.positions == PADDING, -1, 0 if places.segments is None else places.segments
+            layout.positions == PADDING, -1, 0 if layout.segments is None else layout.segments
         )
         return jnp.broadcast_to(own, (len(q), own.shape[1])).astype(jnp.int32)
 

@@ -11,8 +11,8 @@ from platform import libc_ver
 
 import jax
 
+from quillax.common.files import cache_folder
 from quillax.errors import InputError
-from quillax.files import cache_folder
 
 COMPILE_CACHE_BYTES = 2**31
 PROGRAMS_KEPT = 16

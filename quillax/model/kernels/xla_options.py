@@ -5,7 +5,7 @@ import functools
 import jax
 import jaxlib.version
 
-from quillax.console import log
+from quillax.common.console import log
 from quillax.errors import QuillaxError
 
 type Options = dict[str, str | int | bool]

@@ -38,7 +38,9 @@ class SelfAttention(Mixer):
         return self.kernels.attention(q, k, v, mask, bias, cached=cached)
 
     def init_state(self, batch: int, slots: int, dtype: str) -> KVCache:
-        return KVCache.empty(batch, self.config.key_heads, slots, self.config.head_size, dtype)
+        return KVCache.empty(
+            batch, self.config.resolved_kv_heads, slots, self.config.resolved_head_dim, dtype
+        )
 
     def flops_per_token(self, length: int, window: int | None) -> float:
         return self.config.self_attention_flops(length, window)
@@ -47,9 +49,9 @@ class SelfAttention(Mixer):
 def split_heads(part: Part, name: str, x: HiddenStates) -> Heads:
     """The "query", "key" or "value" projection of `x`, as heads."""
     config = part.config
-    count = config.heads if name == "query" else config.key_heads
-    y = part.linear(name, x, {"heads": count * config.head_size, "width": config.width})
-    y = y.reshape(*x.shape[:2], count, config.head_size).swapaxes(1, 2)
+    count = config.heads if name == "query" else config.resolved_kv_heads
+    y = part.linear(name, x, {"heads": count * config.resolved_head_dim, "width": config.width})
+    y = y.reshape(*x.shape[:2], count, config.resolved_head_dim).swapaxes(1, 2)
     return part.norm(f"{name}_norm", y) if config.qk_norm and name != "value" else y
 
 

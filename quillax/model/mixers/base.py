@@ -38,7 +38,7 @@ class Context(NamedTuple):
     @property
     def starts(self) -> Bool[Array, "#batch sequence"]:
         """Where a sequence begins, so that all before it must be forgotten."""
-        positions, segments, trunks = self.mask.queries
+        positions, segments, prefix_segments = self.mask.queries
         starts = positions == 0
         if segments is None:
             return starts
@@ -49,8 +49,8 @@ class Context(NamedTuple):
             segment_before_row = jnp.take_along_axis(cached, slot, axis=1)
         previous = jnp.concatenate([segment_before_row, segments[:, :-1]], axis=1)
         continues = previous == segments
-        if trunks is not None:
-            continues |= previous == trunks
+        if prefix_segments is not None:
+            continues |= previous == prefix_segments
         return (starts | ~continues) & ~self.is_padding
 
 

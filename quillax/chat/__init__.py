@@ -1,0 +1,1 @@
+"""Chat formats: from a record to messages, and from messages to token ids through a template."""

@@ -1,0 +1,1 @@
+"""Small plumbing that every other package uses."""

@@ -1,0 +1,1 @@
+"""From token ids to batches: shuffling, mixing, packing and masking."""

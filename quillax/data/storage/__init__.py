@@ -1,0 +1,1 @@
+"""Token ids on disk: preparing them, verifying them and reading them back."""

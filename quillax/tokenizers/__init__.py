@@ -1,0 +1,1 @@
+"""Tokenizers, our own and Hugging Face's. Nothing here imports JAX."""
