@@ -28,7 +28,7 @@ shape = (config.mesh.data or 1, config.mesh.fsdp, config.mesh.context, config.me
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", math.prod(shape))
 
-mesh, device = sharding.make_mesh(shape), Device.at_hand()
+mesh, device = sharding.make_mesh(shape), Device.current()
 kernels = Kernels.tuned(config.model, mesh, device, config.train.precision)
 model = Transformer.sized(config.model, vocabulary_size(config.data), kernels)
 plan = Plan.choose(config, model, device)

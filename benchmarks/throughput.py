@@ -56,7 +56,7 @@ ours = [
 ]
 theirs = [flags.torch_python, TORCH_PEER, "throughput", "--shape", json.dumps(shape)]
 # Asked in a process of its own, which then lets go of any accelerator.
-ask = "from quillax.model.kernels.hardware import Device; print(Device.at_hand().precision)"
+ask = "from quillax.model.kernels.hardware import Device; print(Device.current().precision)"
 has_bfloat16 = "bfloat16" in run(sys.executable, "-c", ask).output
 
 results = {}

@@ -22,8 +22,8 @@ class Tokens(NamedTuple):
     """Integer arrays of shape [batch, sequence].
 
     A token attends to those of its own segment at its own position or before. With no positions
-    they count from 0, and with no segments each row is one. A token also attends to the segment
-    that `prefix_segments` names, so that several continuations can share a prefix.
+    they count from 0, and with no segments each row is a single segment. A token also attends to
+    the segment that `prefix_segments` names, so that several continuations can share a prefix.
     In an encoder-decoder, each segment also attends to the same segment of the `source`.
     """
 
@@ -41,7 +41,7 @@ class Batch(NamedTuple):
     targets: IntArray
 
 
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+def common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
     """The length of two sequences' common prefix."""
     differences = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))

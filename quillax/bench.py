@@ -23,7 +23,11 @@ from quillax.generate.programs import Programs
 from quillax.model import Kernels, Params, Transformer, flops_per_token, parameter_count
 from quillax.model.inference import for_inference, inference_kernels
 from quillax.model.kernels.hardware import Device
-from quillax.model.kernels.runtime import enable_compile_cache, refuse_idle_gpu, release_free_memory
+from quillax.model.kernels.runtime import (
+    enable_compile_cache,
+    refuse_cpu_fallback,
+    release_free_memory,
+)
 from quillax.model.stacked import rows_of_layer
 from quillax.model.weights import Weight, map_weights
 from quillax.tokenizers.vocabularies import load_tokenizer
@@ -57,9 +61,9 @@ class Decoding:
 def training(config: Config, seconds: float = 3) -> Training:
     """The compiled step that `train` would run, on random tokens."""
     enable_compile_cache()
-    refuse_idle_gpu()
+    refuse_cpu_fallback()
     device, mesh = (
-        Device.at_hand(),
+        Device.current(),
         sharding.make_mesh(sharding.mesh_shape(config, jax.device_count())),
     )
     kernels = Kernels.for_training(config, mesh, device)
@@ -99,7 +103,7 @@ def decoding(
 ) -> Decoding:
     """The engine that `generate` uses, greedy, on random weights."""
     enable_compile_cache()
-    refuse_idle_gpu()
+    refuse_cpu_fallback()
     config.model.require("Decoding", "decoder", "encoder-decoder")
     if (context := config.model.context) < 4 or not all(1 <= n <= 4096 for n in sequences):
         raise InputError("Decoding needs a context of 4 or more, and from 1 to 4,096 sequences.")

@@ -38,7 +38,7 @@ def named(mesh: AnyMesh, *axes: str | None) -> NamedSharding:
 
 
 def shards(mesh: AnyMesh, axis: str) -> int:
-    """Into how many pieces a logical axis is cut."""
+    """The number of shards of a logical axis."""
     placed = PLACEMENT.get(axis, ())
     return math.prod(mesh.shape[name] for name in ([placed] if isinstance(placed, str) else placed))
 
@@ -52,7 +52,7 @@ def constrain(x: jax.Array, mesh: AnyMesh | None, *axes: str | None) -> jax.Arra
 def per_device(
     function: Callable[..., Any], mesh: AnyMesh | None, inputs: Any, outputs: Any
 ) -> Callable[..., Any]:
-    """Run a function on each device's own piece of its arguments."""
+    """Run a function on each device's own shard of its arguments."""
     if mesh is None or mesh.size == 1:
         return function
     return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
@@ -63,7 +63,7 @@ def mesh_shape(settings: Config, devices: int, *, is_local: bool = False) -> tup
     config, model = settings.mesh, settings.model
     others = config.fsdp * config.context * config.tensor
     shape = (config.data or max(1, devices // others), config.fsdp, config.context, config.tensor)
-    # Every host must take part, and a mesh that was left open is meant to use every device.
+    # Every host must take part, and a mesh with no mesh.data is meant to use every device.
     may_be_smaller = config.data is not None and (is_local or jax.process_count() == 1)
     if math.prod(shape) > devices or (math.prod(shape) < devices and not may_be_smaller):
         sizes = " x ".join(f"{axis} {size}" for axis, size in zip(MESH_AXES, shape, strict=True))
@@ -76,8 +76,8 @@ def mesh_shape(settings: Config, devices: int, *, is_local: bool = False) -> tup
         ("tensor", "model.kv-heads", model.resolved_kv_heads),
         ("tensor", "The MLP's hidden size", model.hidden_width),
     ]:
-        if size % (pieces := getattr(config, axis)):
-            raise InputError(f"{key} ({size}) must be a multiple of mesh.{axis} ({pieces}).")
+        if size % (count := getattr(config, axis)):
+            raise InputError(f"{key} ({size}) must be a multiple of mesh.{axis} ({count}).")
     return shape
 
 

@@ -9,8 +9,8 @@ from tests.helpers import toy_flags
 
 
 def test_mfu_follows_its_definition(capsys, monkeypatch):
-    known = replace(Device.at_hand(), peak_flops=1e12)
-    monkeypatch.setattr(Device, "at_hand", lambda: known)
+    known = replace(Device.current(), peak_flops=1e12)
+    monkeypatch.setattr(Device, "current", lambda: known)
     flags = *toy_flags("", mesh={"data": 2})[2:], "--seconds=0", "--sequences=1", "--json"
     assert main(["bench", *flags]) == 0
     found = json.loads(capsys.readouterr().out)

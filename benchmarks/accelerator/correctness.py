@@ -57,11 +57,11 @@ def check_attention(kernels):
     whole = TokenLayout(np.arange(512)[None])
     packed = TokenLayout(np.r_[0:200, 0:312][None], np.repeat([0, 1], [200, 312])[None])
     for name, mask in {
-        "causal": Mask(whole, whole, is_plain=True),
-        "windowed": Mask(whole, whole, window=40, is_plain=True),
+        "causal": Mask(whole, whole, is_unpacked=True),
+        "windowed": Mask(whole, whole, window=40, is_unpacked=True),
         "packed": Mask(packed, packed),
         "packed and windowed": Mask(packed, packed, window=40),
-        "unmasked": Mask(whole, whole, is_causal=False, is_plain=True),
+        "unmasked": Mask(whole, whole, is_causal=False, is_unpacked=True),
     }.items():
         fast = functools.partial(kernels.attention, mask=mask, cached=False)
         plain = functools.partial(attention.reference, mask=mask, bias=None, matmul=matmul.float32)
@@ -131,7 +131,7 @@ def check_resume_and_decoding(config):
 
 
 def check_kernels(config):
-    device, mesh = Device.at_hand(), sharding.make_mesh()
+    device, mesh = Device.current(), sharding.make_mesh()
     kernels, float8 = (
         Kernels.for_training(config.updated({"train": {"precision": name}}), mesh, device)
         for name in ("bfloat16", "float8")

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from quillax.batch import shared_length
+from quillax.batch import common_prefix_length
 from quillax.chat.chat_template import CUT, REASONING_KEYS, Message, Template
 from quillax.errors import InputError
 from quillax.tokenizers.tokenizer import Tokenizer
@@ -69,7 +69,7 @@ def examples(
         if message["role"] != "assistant" or not number or message.get("weight") == 0:
             continue
         prompt, reply = _turn_ids(template, messages[:number], message)
-        if shared_length(current.ids, prompt) < len(current.ids):
+        if common_prefix_length(current.ids, prompt) < len(current.ids):
             yield current
             current = Example([], [])
         unscored = [False] * (len(prompt) - len(current.ids))

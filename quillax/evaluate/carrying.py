@@ -14,7 +14,7 @@ from quillax.data.storage.stream import TokenStream
 from quillax.errors import InputError
 from quillax.evaluate.perplexity import Score, score_batches
 from quillax.model import Cache, Params, Transformer
-from quillax.model.kernels import PROGRAMS_KEPT
+from quillax.model.kernels import JIT_CACHE_SIZE
 from quillax.tokenizers.tokenizer import Tokenizer
 
 CHUNK = 256
@@ -50,7 +50,7 @@ def score_with_cache(
     return score_batches(_chunks(tokens, tokenizer.end_of_text), loss, tokenizer, report)
 
 
-@functools.lru_cache(PROGRAMS_KEPT)
+@functools.lru_cache(JIT_CACHE_SIZE)
 def _jitted(model: Transformer) -> Callable[[Params, Cache, Batch], tuple[jax.Array, Cache]]:
     def step(params: Params, cache: Cache, batch: Batch) -> tuple[jax.Array, Cache]:
         hidden, cache = model.forward(params, batch.tokens, cache)

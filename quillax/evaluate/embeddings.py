@@ -12,7 +12,7 @@ from quillax.common.console import progress
 from quillax.data.batching.packing import isolated, packed, round_length
 from quillax.errors import InputError
 from quillax.model import Params, Transformer
-from quillax.model.kernels import PROGRAMS_KEPT
+from quillax.model.kernels import JIT_CACHE_SIZE
 
 SHORTEST_ROW = 128
 TOKENS_PER_BATCH = 1024
@@ -66,6 +66,6 @@ def _packed_batch(
     return isolated(ids[:, :-1], is_boundary[:, :-1]), spans
 
 
-@functools.lru_cache(PROGRAMS_KEPT)
+@functools.lru_cache(JIT_CACHE_SIZE)
 def _jitted(model: Transformer) -> Callable[[Params, Tokens], jax.Array]:
     return model.kernels.jit(lambda params, tokens: model.forward(params, tokens)[0])

@@ -19,7 +19,7 @@ from quillax.data.storage.stream import TokenStream
 from quillax.data.storage.token_files import check_ids
 from quillax.errors import InputError
 from quillax.model import Params, Transformer
-from quillax.model.kernels import PROGRAMS_KEPT
+from quillax.model.kernels import JIT_CACHE_SIZE
 from quillax.tokenizers.tokenizer import Tokenizer
 
 TOKENS_PER_DEVICE = 2048
@@ -78,7 +78,7 @@ def window_sizes(model: ModelConfig, context: int | None, stride: int | None) ->
     return context, stride
 
 
-@functools.lru_cache(PROGRAMS_KEPT)
+@functools.lru_cache(JIT_CACHE_SIZE)
 def _jitted_loss(model: Transformer) -> Callable[[Params, Batch], tuple[jax.Array, jax.Array]]:
     return model.kernels.jit(model.loss)
 

@@ -52,7 +52,7 @@ class Caches:
             return x.size * x.dtype.itemsize / (self._block if slot_axis is None else 1)
 
         token_bytes = sum(jax.tree.leaves(one.map(bytes_per_token)))
-        device = Device.at_hand()
+        device = Device.current()
         memory, self.most_rows = device.memory * (pieces if self.is_split else 1), device.most_rows
         self.most_tokens = int(SHARE_OF_MEMORY * memory / token_bytes)
 

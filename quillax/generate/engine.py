@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from quillax.batch import shared_length
+from quillax.batch import common_prefix_length
 from quillax.generate.drafts import DRAFT_TOKENS
 from quillax.generate.job import Job
 from quillax.generate.prefill import CHUNK_LENGTHS, Prefill
@@ -154,7 +154,7 @@ class Engine:
         made = made.part(...)
         count = int(np.sum(made.ids[0] != NO_TOKEN))
         if lookup and draft is not None:
-            accepted = shared_length(made.ids[0].tolist(), draft.tolist())
+            accepted = common_prefix_length(made.ids[0].tolist(), draft.tolist())
             lookup.update(accepted)
             count = accepted + 1  # The sample after the last accepted token is right too.
         for row, job in enumerate(jobs):

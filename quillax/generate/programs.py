@@ -15,7 +15,7 @@ from quillax.generate.options import MAX_ALTERNATIVES
 from quillax.generate.sampling import Logits, Penalties, SamplingParameters, penalised, sample
 from quillax.model import Cache, Params, Transformer
 from quillax.model.checks import check_decoding
-from quillax.model.kernels import PROGRAMS_KEPT
+from quillax.model.kernels import JIT_CACHE_SIZE
 from quillax.tokenizers.tokenizer import Tokenizer
 
 MAX_DECODE_STEPS = 64
@@ -73,7 +73,7 @@ class Programs:
         return context if self.caches.is_rolling(length) else min(context, length)
 
 
-@functools.lru_cache(PROGRAMS_KEPT)
+@functools.lru_cache(JIT_CACHE_SIZE)
 def _jitted(model: Transformer) -> tuple[Caches, Any, Any, Any]:
     caches = Caches(model)
     if not caches.is_split:  # Rows are too few to share out, so only weights are sharded.

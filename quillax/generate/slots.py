@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quillax.batch import shared_length
+from quillax.batch import common_prefix_length
 from quillax.generate.caches import SLACK, Caches
 from quillax.generate.job import Job
 from quillax.generate.options import Sampling
@@ -47,7 +47,7 @@ class Slots:
         """The row that has cached the longest prefix of these tokens, and that prefix's length."""
 
         def held(tokens: list[int]) -> int:
-            shared = shared_length(tokens[:-1], ids)
+            shared = common_prefix_length(tokens[:-1], ids)
             # Decoding may have run some steps past the last token, and written over older ones.
             written = len(tokens) + MAX_DECODE_STEPS
             is_lost = self.caches.rolls and written > max(self.length, shared + SLACK)

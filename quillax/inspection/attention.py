@@ -64,7 +64,7 @@ def attention_maps(lm: LanguageModel, text: str, target: str | None = None) -> l
             lm.model.clone(kernels=kernels).forward(params, tokens)
         return kernels.seen
 
-    seen = jax.device_get(replace(lm.model.kernels, once=True).jit(record)(lm.params, tokens))
+    seen = jax.device_get(replace(lm.model.kernels, runs_once=True).jit(record)(lm.params, tokens))
     if not seen:
         raise InputError("This model has no attention layers.")
     if not config.has_source:

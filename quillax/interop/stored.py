@@ -20,7 +20,7 @@ from quillax.interop.generation_config import imported_generation
 from quillax.interop.tensors import Tensors, WeightFiles
 from quillax.model import Kernels, Params, Transformer
 from quillax.model.stacked import rows_of_layer
-from quillax.model.weights import abstract_params, map_weights, merged
+from quillax.model.weights import abstract_params, map_weights, merge_adapters
 from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.run_folder import RunFolder
 from quillax.tokenizers.imported_tokenizer import ImportedTokenizer, without_generation_config
@@ -89,7 +89,7 @@ class TrainedModel(StoredModel):
         if not model.config.lora_rank:
             return restored[1]["params"]
         placed = jax.tree.map(lambda leaf: leaf.sharding, abstract_params(self.model(), mesh))
-        return jax.jit(functools.partial(merged, model), out_shardings=placed)(
+        return jax.jit(functools.partial(merge_adapters, model), out_shardings=placed)(
             restored[1]["params"]
         )
 

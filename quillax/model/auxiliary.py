@@ -24,27 +24,29 @@ class Aux(NamedTuple):
     @classmethod
     def of(cls, layers: Sequence[Sown]) -> "Aux":
         """From each layer's `row_means`."""
-        found: dict[str, dict[str, list[Array]]] = {name: defaultdict(list) for name in cls._fields}
+        collected: dict[str, dict[str, list[Array]]] = {
+            name: defaultdict(list) for name in cls._fields
+        }
         for sown in layers:
             for (collection, *_, name), values in flatten_dict(sown).items():
-                if collection in found:
-                    found[collection][name] += jax.tree.leaves(values)
-        losses = {name: _total(each) for name, each in found["losses"].items()}
-        means = {name: _total(each) / len(each) for name, each in found["statistics"].items()}
+                if collection in collected:
+                    collected[collection][name] += jax.tree.leaves(values)
+        losses = {name: _sum(each) for name, each in collected["losses"].items()}
+        means = {name: _sum(each) / len(each) for name, each in collected["statistics"].items()}
         return cls(losses, jax.lax.stop_gradient(means))
 
 
 def row_means(sown: Sown, batch: int) -> Sown:
-    """A value whose first axis is the batch gives a mean for each row, and any other one mean.
+    """Reduce each value to a mean per row if its first axis is the batch, or else to a scalar.
 
     Collections that `Aux` does not read keep only their names, for `check_parts` to refuse.
     """
 
     def mean(value: Array) -> Array:
         value = jnp.asarray(value, jnp.float32)
-        return (
-            value.reshape(batch, -1).mean(axis=1) if value.shape[:1] == (batch,) else value.mean()
-        )
+        if value.shape[:1] == (batch,):
+            return value.reshape(batch, -1).mean(axis=1)
+        return value.mean()
 
     return {
         collection: jax.tree.map(mean if collection in Aux._fields else lambda _: None, values)
@@ -52,5 +54,5 @@ def row_means(sown: Sown, batch: int) -> Sown:
     }
 
 
-def _total(values: Sequence[Array]) -> Array:
+def _sum(values: Sequence[Array]) -> Array:
     return sum(values, jnp.zeros(()))

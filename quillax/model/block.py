@@ -50,8 +50,8 @@ class Block(Part):
     def feed_forward(
         self, x: HiddenStates, context: Context, dropout_keys: Array | None
     ) -> HiddenStates:
-        kind = plugins.imported_class(self.spec.feed_forward, Part)
-        mlp = kind(self.config, self.kernels, name="mlp")
+        mlp_class = plugins.imported_class(self.spec.feed_forward, Part)
+        mlp = mlp_class(self.config, self.kernels, name="mlp")
         y = mlp(self.pre_norm("mlp", x), context)
         return self.post_norm("mlp", x + self.dropout(y, dropout_keys, site=1))
 
@@ -73,15 +73,15 @@ def mixer_class(config: ModelConfig, spec: LayerSpec) -> type[Mixer]:
 def initial_state(
     config: ModelConfig, spec: LayerSpec, batch: int, slots: int, dtype: str
 ) -> State | None:
-    return _declarer("init_state", config, spec).init_state(batch, slots, dtype)
+    return _block_or_mixer("init_state", config, spec).init_state(batch, slots, dtype)
 
 
 def mixer_flops(config: ModelConfig, spec: LayerSpec, length: int) -> float:
-    return _declarer("flops_per_token", config, spec).flops_per_token(length, spec.window)
+    return _block_or_mixer("flops_per_token", config, spec).flops_per_token(length, spec.window)
 
 
-def _declarer(method: str, config: ModelConfig, spec: LayerSpec) -> Any:
-    """A plug-in block may have a mixer's methods. Where it does not, it is taken for attention."""
+def _block_or_mixer(method: str, config: ModelConfig, spec: LayerSpec) -> Any:
+    """The plug-in block if it defines `method`, and otherwise the layer's mixer."""
     if config.block and hasattr(block := plugins.imported(config.block), method):
         return block(config, parent=None)
     return mixer_class(config, spec)(config, parent=None)

@@ -41,29 +41,31 @@ class Cache(NamedTuple):
     def map(self, function: Callable[..., Any], *others: "Cache") -> "Cache":
         """`function(slot_axis, *arrays)` for each array. Fixed-size state has None for its axis."""
 
-        def over(axis: int | None, *trees: Any) -> Any:
-            return jax.tree.map(functools.partial(function, axis), *trees)
+        def map_arrays(slot_axis: int | None, *trees: Any) -> Any:
+            return jax.tree.map(functools.partial(function, slot_axis), *trees)
 
-        def over_state(*nodes: Any) -> Any:
-            return over(2 if _grows(nodes[0]) else None, *nodes)
+        def map_state(*states: State) -> State:
+            slot_axis = 2 if _is_kv_cache(states[0]) else None  # [batch, kv_heads, slots, head_dim]
+            return map_arrays(slot_axis, *states)
 
         caches = self, *others
-        layers = jax.tree.map(over_state, *(cache.layers for cache in caches), is_leaf=_grows)
-        return Cache(layers, *over(1, *(cache[1:] for cache in caches)))
+        layers = jax.tree.map(map_state, *(cache.layers for cache in caches), is_leaf=_is_kv_cache)
+        per_slot = [(cache.positions, cache.segments, cache.ids) for cache in caches]
+        return Cache(layers, *map_arrays(1, *per_slot))  # [batch, slots]
 
 
 @functools.cache
 def has_fixed_state(config: ModelConfig) -> bool:
     """Whether any layer sums up the past in a state of fixed size.
 
-    A KV cache can go back to any earlier token, or be read by several continuations. Such a state
-    holds for its latest token alone.
+    A KV cache can go back to any earlier token, or be read by several continuations. A fixed-size
+    state can only continue from its latest token.
     """
     states = jax.eval_shape(
         lambda: [initial_state(config, spec, 1, 1, "float32") for spec in set(config.layer_specs)]
     )
-    return not all(map(_grows, jax.tree.leaves(states, is_leaf=_grows)))
+    return not all(map(_is_kv_cache, jax.tree.leaves(states, is_leaf=_is_kv_cache)))
 
 
-def _grows(state: State) -> bool:
+def _is_kv_cache(state: State) -> bool:
     return isinstance(state, KVCache)

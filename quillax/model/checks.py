@@ -23,23 +23,32 @@ from quillax.model.kernels.hardware import Device
 from quillax.model.transformer import Transformer
 from quillax.model.weights import Weight, initial_params, map_weights
 
-ROWS, LONGEST_ROW, VOCABULARY, LARGEST_WIDTH = 2, 80, 64, 1024
+ROWS = 2
+LONGEST_ROW = 80
+VOCABULARY = 64
+LARGEST_WIDTH = 1024
 
 # Relative to the largest hidden state. Two programs for one formula round differently.
-SAME_PROGRAM, OTHER_PROGRAM = 1e-4, 2e-3
+SAME_PROGRAM_TOLERANCE = 1e-4
+OTHER_PROGRAM_TOLERANCE = 2e-3
 
 
 @functools.cache
 def check_parts(config: ModelConfig) -> None:
     """Raise an InputError that names the first rule that the model's plug-ins break, if any."""
-    rules = _Probe.causality, _Probe.independence, _Probe.decoding, _Probe.packing
-    _check(config, _Probe.collections, *rules)
+    rules = (
+        _Probe.check_causality,
+        _Probe.check_independence,
+        _Probe.check_decoding,
+        _Probe.check_packing,
+    )
+    _check(config, _Probe.check_collections, *rules)
 
 
 @functools.cache
 def check_decoding(config: ModelConfig) -> None:
     """Only the rule that generation depends on. A plug-in may have changed since it trained."""
-    _check(config, _Probe.decoding)
+    _check(config, _Probe.check_decoding)
 
 
 def _check(config: ModelConfig, *rules: "Callable[[_Probe], None]") -> None:
@@ -63,10 +72,11 @@ class _Probe:
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config = _shrunk(config)
-        kernels = Kernels(platform=Device.at_hand().platform, once=True)
+        kernels = Kernels(platform=Device.current().platform, runs_once=True)
         model = Transformer(config, kernels, vocab_size=VOCABULARY)
         self.forward = kernels.jit(lambda params, *inputs: model.apply({"params": params}, *inputs))
-        self.rng, self.length = np.random.default_rng(0), min(config.context, LONGEST_ROW)
+        self.rng = np.random.default_rng(0)
+        self.length = min(config.context, LONGEST_ROW)
         initial = kernels.jit(lambda: initial_params(model, jax.random.key(0)))()
         self.params = jax.device_put(map_weights(self._perturbed, model, initial))
 
@@ -76,7 +86,7 @@ class _Probe:
         if not np.isfinite(self.expected).all():
             raise InputError(f"{_subject(config)} gives NaN or infinity on random weights.")
 
-    def collections(self) -> None:
+    def check_collections(self) -> None:
         for sown in self.forward(self.params, Tokens(self.ids, source=self.source)).sown:
             for collection, *_, name in flatten_dict(sown):
                 if collection not in Aux._fields:
@@ -86,7 +96,7 @@ class _Probe:
                         "'statistics' are read."
                     )
 
-    def causality(self) -> None:
+    def check_causality(self) -> None:
         if not self.config.is_causal:
             return
         for cut in range(1, self.length):
@@ -94,55 +104,62 @@ class _Probe:
             self._require(
                 self._hidden(ids)[:, :cut],
                 self.expected[:, :cut],
-                SAME_PROGRAM,
+                SAME_PROGRAM_TOLERANCE,
                 f"is not causal: the tokens from position {cut} on change its output before them. "
                 "It would learn to copy its targets",
             )
 
-    def independence(self) -> None:
+    def check_independence(self) -> None:
         self._require(
             self._hidden(np.stack([self.ids[0], self.other_ids[1]]))[0],
             self.expected[0],
-            SAME_PROGRAM,
+            SAME_PROGRAM_TOLERANCE,
             "does not keep rows independent: one row of a batch changes its output for another",
         )
 
-    def decoding(self) -> None:
+    def check_decoding(self) -> None:
         """As the engine does: a reused cache, padded chunks of a prompt, and then single tokens."""
         if not self.config.is_causal:
             return
-        first = 0 if self.source is None else self.source.ids.shape[1]
-        positions = np.tile(np.arange(first + self.length), (ROWS, 1))
-        source = self.source and self.source._replace(positions=positions[:, :first])
-        cache = Cache.empty(self.config, ROWS, first + self.length)
+        source_length = 0 if self.source is None else self.source.ids.shape[1]
+        positions = np.tile(np.arange(source_length + self.length), (ROWS, 1))
+        source = self.source
+        if source is not None:
+            source = source._replace(positions=positions[:, :source_length])
+        cache = Cache.empty(self.config, ROWS, source_length + self.length)
 
-        def read(ids: np.ndarray, start: int, count: int, padding: int) -> np.ndarray:
+        def feed(ids: np.ndarray, start: int, count: int, padding: int) -> np.ndarray:
             nonlocal cache
-            span, edges = slice(start, start + count), ((0, 0), (0, padding))
-            padded = np.pad(positions[:, first:][:, span], edges, constant_values=PADDING)
+            span = slice(start, start + count)
+            edges = (0, 0), (0, padding)
+            padded = np.pad(positions[:, source_length:][:, span], edges, constant_values=PADDING)
             tokens = Tokens(np.pad(ids[:, span], edges), padded, source=source)
             hidden, cache, _ = self.forward(self.params, tokens, cache)
             return np.asarray(hidden)[:, :count]
 
         chunk = self.length // 3
-        read(self.other_ids, 0, chunk, padding=2)
-        pieces = [read(self.ids, start, chunk, padding=2) for start in (0, chunk)]
-        pieces += [read(self.ids, at, 1, padding=0) for at in range(2 * chunk, self.length)]
+        feed(self.other_ids, 0, chunk, padding=2)  # Leaves stale state in the cache.
+        pieces = [feed(self.ids, start, chunk, padding=2) for start in (0, chunk)]
+        pieces += [feed(self.ids, at, 1, padding=0) for at in range(2 * chunk, self.length)]
         self._require(
             np.concatenate(pieces, axis=1),
             self.expected,
-            OTHER_PROGRAM,
+            OTHER_PROGRAM_TOLERANCE,
             "breaks the rule that cached decoding equals the forward pass. All that it needs of "
             "earlier tokens must be in the state that its init_state declares, which padding must "
             "leave alone and a new sequence must reset",
         )
 
-    def packing(self) -> None:
+    def check_packing(self) -> None:
         """Two documents in a row. A change to the first must not show in the second."""
-        is_second = np.arange(self.length) >= (cut := self.length // 3)
-        positions = np.tile(np.r_[:cut, : self.length - cut], (ROWS, 1))
+        cut = self.length // 3
+        indices = np.arange(self.length)
+        is_second = indices >= cut
+        positions = np.tile(np.where(is_second, indices - cut, indices), (ROWS, 1))
         segments = np.tile(np.where(is_second, 2, 1), (ROWS, 1))
-        source = self.source and self.source._replace(segments=np.full_like(self.source.ids, 2))
+        source = self.source
+        if source is not None:
+            source = source._replace(segments=np.full_like(source.ids, 2))
 
         def second_document(first: np.ndarray) -> np.ndarray:
             tokens = Tokens(np.where(is_second, self.ids, first), positions, segments, None, source)
@@ -151,7 +168,7 @@ class _Probe:
         self._require(
             second_document(self.other_ids),
             second_document(self.ids),
-            SAME_PROGRAM,
+            SAME_PROGRAM_TOLERANCE,
             "does not keep packed documents apart: one changes its output for the next. It must "
             "follow the mask, or forget everything at context.starts",
         )

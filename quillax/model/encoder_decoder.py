@@ -78,7 +78,8 @@ def decoder_inputs(
     tokens: Tokens, states: HiddenStates | None, cache: Cache | None
 ) -> tuple[Int[Array, "#batch sequence"], Mask, EncodedSource]:
     """The target's positions from its own start, its self-attention mask, and its source."""
-    target, source = TokenLayout.of(tokens), TokenLayout.of(tokens.source or tokens)
+    target = TokenLayout.of(tokens)
+    source = TokenLayout.of(tokens.source or tokens)  # Unused once the source is in the cache.
     if cache is None:
         cross_mask = Mask(target, source, is_causal=False)
         encoded = EncodedSource(states, source.positions, cross_mask)
@@ -91,6 +92,7 @@ def decoder_inputs(
     if states is not None:
         slots = updated_layout(slots, in_segment(source, _SOURCE_SEGMENT))
     slots = updated_layout(slots, in_segment(target, _TARGET_SEGMENT))
+    # A query sees only its own segment, so giving it the source's selects the source's slots.
     cross_mask = Mask(in_segment(target, _SOURCE_SEGMENT), slots)
     source_length = cross_mask.allowed().sum(axis=2)
     positions = jnp.maximum(PADDING, target.positions - source_length)

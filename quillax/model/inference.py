@@ -14,7 +14,7 @@ from quillax.model.stacked import Params
 from quillax.model.transformer import Transformer
 from quillax.model.weights import Weight, map_weights, parameter_count
 
-SHARE_OF_MEMORY = 0.6
+MAX_WEIGHT_MEMORY_FRACTION = 0.6
 _BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 
 
@@ -22,46 +22,51 @@ def inference_kernels(
     model: Transformer, precision: InferencePrecision | None, tensor: int | None
 ) -> Kernels:
     """By default, tensor parallelism over the fewest accelerators that hold the weights."""
-    config, device = model.config, Device.at_hand()
+    config = model.config
+    device = Device.current()
     precision = Setting("precision", InferencePrecision, None, "").check(
         precision or device.precision
     )
     if tensor is None and device.platform != "cpu":
         size = parameter_count(model) * _BYTES[precision]
-        counts = [
+        possible_sizes = [
             n for n in range(1, jax.local_device_count() + 1) if config.resolved_kv_heads % n == 0
         ]
-        enough = [n for n in counts if size / n <= SHARE_OF_MEMORY * device.memory]
-        tensor = min(enough, default=counts[-1])
+        large_enough = [
+            n for n in possible_sizes if size / n <= MAX_WEIGHT_MEMORY_FRACTION * device.memory
+        ]
+        tensor = min(large_enough, default=possible_sizes[-1])
     settings = Config(config, mesh=MeshConfig(data=1, tensor=1 if tensor is None else tensor))
     shape = sharding.mesh_shape(settings, jax.local_device_count(), is_local=True)
     kernels = Kernels.tuned(config, sharding.make_mesh(shape, is_local=True), device, precision)
     return replace(kernels, emulates_bfloat16=not device.has_bfloat16)
 
 
-def for_inference(model: Transformer, pieces: Iterator[Params]) -> Params:
+def for_inference(model: Transformer, weight_groups: Iterator[Params]) -> Params:
     """The parameters in the inference precision, with the blocks as a list of layers.
 
-    `pieces` gives the weights outside the blocks, and then each layer's. They are converted one at
-    a time, to save memory.
+    `weight_groups` gives the weights outside the blocks, and then each layer's. They are converted
+    one at a time, to save memory.
     """
 
     def converted(weight: Weight, value: jax.Array) -> object:
         if weight.is_linear and weight.name.startswith("blocks."):
-            return model.kernels.prepared(value)
+            return model.kernels.cast_or_quantize(value)
         return value.astype("float32")
 
     @jax.jit
-    def block(weights: Params) -> Params:
+    def convert_block(weights: Params) -> Params:
         return map_weights(converted, model, {"blocks": weights})["blocks"]
 
     @jax.jit
-    def outer(weights: Params) -> Params:
-        tables = map_weights(converted, model, weights)
+    def convert_outside_blocks(weights: Params) -> Params:
+        params = map_weights(converted, model, weights)
         if model.kernels.precision == "float32":
-            return tables
+            return params
         # Look-ups stay in float32, as in training.
         head = weights["head" if "head" in weights else "embedding"]
-        return tables | {"head": model.kernels.prepared(head)}
+        return params | {"head": model.kernels.cast_or_quantize(head)}
 
-    return outer(next(pieces)) | {"blocks": [block(each) for each in pieces]}
+    return convert_outside_blocks(next(weight_groups)) | {
+        "blocks": [convert_block(each) for each in weight_groups]
+    }

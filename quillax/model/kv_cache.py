@@ -19,14 +19,12 @@ class KVCache(NamedTuple):
     which loses nothing while the slots hold a window and the tokens that are being written.
     """
 
-    keys: Float[Array, "batch kv_heads slots size"]
-    values: Float[Array, "batch kv_heads slots size"]
+    keys: Float[Array, "batch kv_heads slots head_dim"]
+    values: Float[Array, "batch kv_heads slots head_dim"]
 
     @classmethod
-    def empty(
-        cls, batch: int, heads: int, slots: int, resolved_head_dim: int, dtype: str
-    ) -> "KVCache":
-        shape = batch, heads, slots, resolved_head_dim
+    def empty(cls, batch: int, heads: int, slots: int, head_dim: int, dtype: str) -> "KVCache":
+        shape = batch, heads, slots, head_dim
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def written(self, keys: Array, values: Array, positions: Positions) -> "KVCache":
@@ -36,10 +34,10 @@ class KVCache(NamedTuple):
 
 def updated_layout(slots: TokenLayout, new: TokenLayout) -> TokenLayout:
     """Each slot's position and segment, once the `new` tokens are written."""
-    return jax.tree.map(lambda old, values: with_values(old, values, new.positions), slots, new)
+    return jax.tree.map(lambda old, values: write_slots(old, values, new.positions), slots, new)
 
 
-def with_values(
+def write_slots(
     slots: Shaped[Array, "batch slots"], values: Shaped[Array, "batch tokens"], positions: Positions
 ) -> Shaped[Array, "batch slots"]:
     """`slots`, with one value written for each token."""

@@ -20,7 +20,7 @@ HiddenStates = Float[Array, "batch sequence width"]
 # At width 768 this is GPT-2's standard deviation of 0.02.
 INIT_GAIN = 0.55
 
-MATMUL = "matmul"
+MATMUL_TAG = "matmul"
 """Tags the results that activation checkpointing may keep."""
 
 
@@ -44,14 +44,15 @@ class Part(nn.Module):
 
         By default its role is "hidden" if it has several axes and none is "channels", and
         otherwise "vector". A hidden weight ends in [outputs, inputs], and any axes before those
-        stack several matrices. `traits` are other fields of `Declared`.
+        stack several matrices. `traits` are other fields of `ParameterBox`.
         """
 
         def initial(key: Array) -> Array:
             sizes = tuple(shape.values())
             if not std:
                 return jnp.full(sizes, mean)
-            uniform = (_noise(key, sizes) >> 8) / 2**23 - 1  # From -1 to 1.
+            top_24_bits = _random_bits(key, sizes) >> 8  # As many as float32 holds exactly.
+            uniform = top_24_bits / 2**23 - 1  # From -1 to 1.
             return mean + std * 3**0.5 * uniform
 
         role = role or ("hidden" if len(shape) > 1 and "channels" not in shape else "vector")
@@ -66,23 +67,24 @@ class Part(nn.Module):
 
     def linear(self, name: str, x: Array, shape: dict[str, int], gain: float = INIT_GAIN) -> Array:
         """x W^T + b. `shape` is W's: outputs, then inputs. W starts at `gain` / sqrt(inputs)."""
-        config, (outputs, inputs) = self.config, shape.items()
-        std = inputs[1] ** -0.5
+        config = self.config
+        (output_axis, fan_out), (input_axis, fan_in) = shape.items()
+        std = fan_in**-0.5
         weight = self.weight(name, shape, std=gain * std, role="hidden", is_linear=True)
         y = self.kernels.linear(x, weight)
         if config.lora_rank:  # LoRA (Hu et al. 2021): W + (alpha / rank) B A.
-            rank = "rank", config.lora_rank
+            rank = config.lora_rank
             adapter = functools.partial(self.weight, role="hidden", is_linear=True, is_adapter=True)
-            a = adapter(f"{name}_lora_a", dict([rank, inputs]), std=INIT_GAIN * std)
-            b = adapter(f"{name}_lora_b", dict([outputs, rank]))
-            low_rank = self.kernels.linear(x, a) * config.lora_alpha / config.lora_rank
+            a = adapter(f"{name}_lora_a", {"rank": rank, input_axis: fan_in}, std=INIT_GAIN * std)
+            b = adapter(f"{name}_lora_b", {output_axis: fan_out, "rank": rank})
+            low_rank = self.kernels.linear(x, a) * config.lora_alpha / rank
             y += self.kernels.linear(low_rank, b)
         # Activation checkpointing keeps this in the matmul's precision.
         kept = y.astype(jnp.bfloat16) if self.kernels.precision == "bfloat16" else y
-        y = checkpoint_name(kept, MATMUL).astype(y.dtype)
+        y = checkpoint_name(kept, MATMUL_TAG).astype(y.dtype)
         if not config.has_bias(name):
             return y
-        return self.kernels.add_bias(y, self.weight(f"{name}_bias", dict([outputs])))
+        return self.kernels.add_bias(y, self.weight(f"{name}_bias", {output_axis: fan_out}))
 
     def norm(self, name: str, x: Array) -> Array:
         """RMSNorm or LayerNorm over the last axis, in float32."""
@@ -98,19 +100,20 @@ class Part(nn.Module):
         """
         if keys is None or not self.config.dropout:
             return x
-        noise = jax.vmap(lambda key: _noise(jax.random.fold_in(key, site), x.shape[1:]))(keys)
+        noise = jax.vmap(lambda key: _random_bits(jax.random.fold_in(key, site), x.shape[1:]))(keys)
         rate = self.config.dropout
         return jnp.where(noise >= jnp.uint32(int(rate * 2**32)), x / (1 - rate), 0)
 
 
-def _noise(key: Array, shape: tuple[int, ...]) -> Array:
+def _random_bits(key: Array, shape: tuple[int, ...]) -> Array:
     """32 random bits for each element. JAX's generator is slower to compile and to run."""
-    seeds, indices = jax.random.key_data(key), jnp.arange(math.prod(shape), dtype=jnp.uint32)
-    return hashed(hashed(indices.reshape(shape) + seeds[0]) ^ seeds[1])
+    seeds = jax.random.key_data(key)
+    indices = jnp.arange(math.prod(shape), dtype=jnp.uint32)
+    return hash32(hash32(indices.reshape(shape) + seeds[0]) ^ seeds[1])
 
 
-def hashed(x: Array) -> Array:
+def hash32(x: Array) -> Array:
     """MurmurHash3's last step, in which each bit of the input affects every bit of the output."""
-    x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

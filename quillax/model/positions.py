@@ -13,7 +13,7 @@ from quillax.config import ModelConfig
 from quillax.model.kernels.attention import Bias
 from quillax.model.layers import INIT_GAIN, HiddenStates, Part
 
-Heads = Float[Array, "batch heads sequence size"]
+Heads = Float[Array, "batch heads sequence head_dim"]
 Rotate = Callable[[Heads], Heads]
 
 
@@ -40,7 +40,7 @@ class Sinusoidal(Positions):
         width, channels = self.config.width, np.arange(self.config.width)
         angles = _angles(positions, 10_000.0 ** -(channels // 2 * 2 / width))
         waves = jnp.where(channels % 2, jnp.cos(angles), jnp.sin(angles))
-        # As in Vaswani et al. 2017, small embeddings are scaled up so as not to be drowned.
+        # As in Vaswani et al. 2017, small embeddings are scaled up to match the sinusoids.
         scale = 1 if self.config.normalises_embeddings else width**0.5
         return scale * x + waves
 
@@ -96,10 +96,10 @@ class Relative(Positions):
         shape = {"distances": 2 * self.config.relative_distance + 1, "channels": size}
         table = self.weight("keys", shape, std=INIT_GAIN)
         scores = jnp.matmul(queries, table.T, precision="highest")
-        return Partial(_by_distance, scores * size**-0.5)
+        return Partial(_relative_bias, scores * size**-0.5)
 
 
-def _by_distance(scores: Array, distances: Array) -> Array:
+def _relative_bias(scores: Array, distances: Array) -> Array:
     # As a matmul, since the gradient of a look-up is a slow scatter.
     furthest = scores.shape[-1] // 2
     chosen = jax.nn.one_hot(distances.clip(-furthest, furthest) + furthest, 2 * furthest + 1)
@@ -112,8 +112,8 @@ def _angles(positions: Array, frequencies: np.ndarray) -> Array:
     In float32 that would lose its precision at large positions. So angles are integers, in units
     of 2 pi / 2^32, and overflow takes the modulus exactly.
     """
-    steps = (np.round(frequencies / (2 * np.pi) % 1 * 2**32) % 2**32).astype(np.uint32)
-    units = (positions[..., None].astype(jnp.uint32) * steps).view(jnp.int32)
+    units_per_position = (np.round(frequencies / (2 * np.pi) % 1 * 2**32) % 2**32).astype(np.uint32)
+    units = (positions[..., None].astype(jnp.uint32) * units_per_position).view(jnp.int32)
     return units.astype(jnp.float32) * (2 * np.pi / 2**32)
 
 
@@ -125,11 +125,12 @@ def rope_frequencies(config: ModelConfig) -> np.ndarray:
 
 def rope_scaling(config: ModelConfig) -> np.ndarray:
     """The factor on each frequency: one for all, or as in Llama 3, a ramp between two bands."""
-    frequencies, smallest = rope_frequencies(config), 1 / config.rope_factor
+    frequencies = rope_frequencies(config)
+    smallest_factor = 1 / config.rope_factor
     if not config.rope_bands:
-        return np.full_like(frequencies, smallest)
+        return np.full_like(frequencies, smallest_factor)
     high, low = (2 * np.pi / wavelength for wavelength in config.rope_bands)
-    return np.interp(frequencies, [low, high], [smallest, 1])
+    return np.interp(frequencies, [low, high], [smallest_factor, 1])
 
 
 SCHEMES: dict[str, type[Positions]] = {

@@ -12,7 +12,7 @@ Role = Literal["hidden", "embedding", "head", "vector"]
 """A matrix between hidden states, a look-up table, the output matrix, or anything else."""
 
 
-class Declared(nn.Partitioned):
+class ParameterBox(nn.Partitioned):
     """Flax's box for a parameter and the names of its axes, with what else its part declares."""
 
     role: Role = struct.field(pytree_node=False, default="vector")
@@ -27,27 +27,27 @@ class Declared(nn.Partitioned):
 
 def with_role(
     initializer: Callable[..., Any], role: Role, axes: Sequence[str | None] = (), **traits: Any
-) -> Callable[..., Declared]:
+) -> Callable[..., ParameterBox]:
     """An initializer for a stock Flax layer, as in `nn.Dense(8, kernel_init=with_role(...))`.
 
-    `axes` are logical names, which decide the sharding. `traits` are other fields of `Declared`.
+    `axes` are logical names, which decide the sharding. `traits` are other `ParameterBox` fields.
     """
     if role not in get_args(Role):
         raise InputError(f"A weight's role cannot be {role!r}. Use {', '.join(get_args(Role))}.")
 
-    def initialize(*arguments: Any, **options: Any) -> Declared:
+    def initialize(*arguments: Any, **options: Any) -> ParameterBox:
         value = initializer(*arguments, **options)
         if role == "hidden" and value.ndim < 2:
             raise InputError(f"A hidden weight is a matrix, but this one has shape {value.shape}.")
         names = tuple(axes) or (None,) * value.ndim
-        return Declared(value, names, role=role, inputs_first=True).replace(**traits)
+        return ParameterBox(value, names, role=role, inputs_first=True).replace(**traits)
 
     return initialize
 
 
-def declared(name: str, parameter: Any) -> Declared:
+def with_metadata(name: str, parameter: Any) -> ParameterBox:
     """A parameter that declares nothing is taken to follow the conventions of Flax's layers."""
-    if isinstance(parameter, Declared):
+    if isinstance(parameter, ParameterBox):
         return parameter
     value = nn.unbox(parameter)
     axes = parameter.names if isinstance(parameter, nn.Partitioned) else (None,) * value.ndim
@@ -56,4 +56,4 @@ def declared(name: str, parameter: Any) -> Declared:
         role = "embedding"
     elif value.ndim >= 2 and min(value.shape[-2:]) > 1:  # A depthwise filter is not a matrix.
         role = "hidden"
-    return Declared(value, axes, role=role, inputs_first=True)
+    return ParameterBox(value, axes, role=role, inputs_first=True)

@@ -4,6 +4,7 @@
 to the embeddings.
 """
 
+import math
 from dataclasses import replace
 
 import flax.linen as nn
@@ -12,7 +13,7 @@ from jaxtyping import Array, Int, Shaped
 
 from quillax.config import ModelConfig
 from quillax.model.kernels import Mask, TokenLayout
-from quillax.model.layers import HiddenStates, Part, hashed
+from quillax.model.layers import HiddenStates, Part, hash32
 from quillax.model.mixers import Context
 from quillax.model.mixers.attention import SelfAttention
 from quillax.model.positions import Heads
@@ -21,7 +22,8 @@ Ids = Int[Array, "batch tokens"]
 
 GATE_CHANNELS = 16
 NGRAM_GAIN = 0.3
-LONGEST_MATCH, FURTHEST_MATCH = 4, 1024
+LONGEST_MATCH = 4
+FURTHEST_MATCH = 1024
 
 
 def changes_attention(config: ModelConfig) -> bool:
@@ -60,13 +62,17 @@ def _shifted_keys(keys: Heads, layout: TokenLayout) -> Heads:
     One head can then be an induction head, which otherwise takes two layers (Olsson et al. 2022).
     """
     size = keys.shape[3]
-    half = -(-size // 2)  # Rounded up. Each half of a head runs from high frequencies to low.
+    half = math.ceil(size / 2)  # Each half of a head runs from high frequencies to low.
     is_low_frequency = jnp.arange(size) % half >= size // 4
     return jnp.where(is_low_frequency, _previous(keys, layout), keys)
 
 
 class NgramEmbeddings(Part):
-    """Embeddings of the latest two tokens, and of what followed the latest four before."""
+    """Embeddings of the latest bigram, and of the token that an n-gram match predicts.
+
+    A match is an earlier occurrence of the latest tokens, up to `LONGEST_MATCH` of them. As in
+    attention, the queries are the new tokens, and the keys are all the tokens that they can see.
+    """
 
     @nn.compact
     def __call__(
@@ -74,7 +80,7 @@ class NgramEmbeddings(Part):
     ) -> HiddenStates:
         """What to add to the token embeddings. `cached_ids` already holds `ids`."""
         config = self.config
-        # Item n has, for each key, the id n tokens before it. Ids count from 1, and 0 is none.
+        # key_ngrams[n] is the id n tokens before each key, plus 1, so that 0 can mean no token.
         key_ngrams = [(ids if cached_ids is None else cached_ids) + 1]
         for _ in range(LONGEST_MATCH if config.matches else 1):
             key_ngrams.append(_previous(key_ngrams[-1][:, None, :, None], mask.keys)[:, 0, :, 0])
@@ -86,7 +92,7 @@ class NgramEmbeddings(Part):
         added = jnp.zeros(())
         if config.bigrams:
             shape = {"bigrams": config.bigrams, "width": config.width}
-            bigram = hashed(hashed(jnp.uint32(ids)) + jnp.uint32(query_ngrams[1])) % config.bigrams
+            bigram = hash32(hash32(jnp.uint32(ids)) + jnp.uint32(query_ngrams[1])) % config.bigrams
             added += self.weight("bigram_embedding", shape, role="embedding")[bigram]
         if config.matches:
             # A ring-buffer cache has forgotten what came before its window.
@@ -107,11 +113,13 @@ def _longest_match(query_ngrams: list[Ids], key_ngrams: list[Ids], mask: Mask) -
 
     The longest match wins, and of those the nearest.
     """
-    agrees, lengths = mask.allowed(), jnp.zeros((), jnp.int32)
+    agrees = mask.allowed()
+    lengths = jnp.zeros((), jnp.int32)
+    # A key is the token after a match, so the comparison starts one token before it.
     for latest, earlier in zip(query_ngrams, key_ngrams[1:], strict=False):
         agrees &= (latest[:, :, None] == earlier[:, None]) & (earlier[:, None] > 0)
         lengths += agrees.astype(jnp.int32)
-    # One integer orders the matches by length, and then by nearness.
+    # rank = length * FURTHEST_MATCH + nearness, where nearness is FURTHEST_MATCH - 1 - distance.
     ranks = jnp.where(lengths > 0, (lengths + 1) * FURTHEST_MATCH - 1 - mask.distances(), 0)
     best = ranks.max(axis=2, keepdims=True)
     next_id = jnp.where(ranks == best, key_ngrams[0][:, None] - 1, 0).max(axis=2)

@@ -23,10 +23,10 @@ from quillax.model.block import Block
 from quillax.model.cache import Cache
 from quillax.model.encoder_decoder import DecoderBlock
 from quillax.model.kernels import Kernels, Mask
-from quillax.model.layers import MATMUL, HiddenStates, Part
+from quillax.model.layers import MATMUL_TAG, HiddenStates, Part
 from quillax.model.mixers import State
 from quillax.model.positions import SCHEMES, Rotate
-from quillax.model.roles import declared
+from quillax.model.roles import with_metadata
 from quillax.model.stacked import Params, layers_with, split_into_periods, unstacked
 
 _ALL_BUT_PARAMS = nn.DenyList("params")
@@ -42,7 +42,7 @@ class StackOutput(NamedTuple):
 
 def is_scanned(config: ModelConfig, kernels: Kernels) -> bool:
     """Unrolled layers run faster. A scan over the pattern compiles as fast at any depth."""
-    return config.layers > kernels.most_unrolled_layers and config.layers >= 2 * config.period
+    return config.layers > kernels.max_unrolled_layers and config.layers >= 2 * config.period
 
 
 class Stack(Part):
@@ -63,6 +63,7 @@ class Stack(Part):
         config = self.config
         inputs = {name: value for name, value in inputs.items() if value is not None}
         scheme = SCHEMES[config.positions](config, name="positions")
+        # The layers fold 0 to layers - 1 into the keys, so the next number is free.
         x = self.dropout(scheme.add(x, positions), dropout_keys, site=config.layers)
         x = x.astype(self.kernels.activations)
         rotate = scheme.rotation(positions)
@@ -82,8 +83,10 @@ class Stack(Part):
         self, layer: RunLayer, x: HiddenStates, mask: Mask, weights: Any, cache: Cache | None
     ) -> StackOutput:
         """`weights` are stacked, or in a loaded model a list, since slicing would copy them."""
-        config, is_stacked = self.config, not isinstance(weights, list)
-        specs, indices = config.layer_specs, range(config.layers)
+        config = self.config
+        specs = config.layer_specs
+        indices = range(config.layers)
+        is_stacked = not isinstance(weights, list)
         if is_stacked and cache is None and is_scanned(config, self.kernels):
             run = self._checkpointed(layer, in_scan=config.layers % config.period == 0)
             if config.period > 1:
@@ -97,7 +100,7 @@ class Stack(Part):
             x, _, sown = _unrolled(run, specs, x, mask, layers, indices)
             return StackOutput(x, None, sown)
         # A cache can outlast the context, and no layer has learnt to look further.
-        limited = [_within(config.context, spec) for spec in specs]
+        limited = [_window_capped(config.context, spec) for spec in specs]
         x, states, sown = _unrolled(run, limited, x, mask, layers, indices, cache.layers)
         return StackOutput(
             x, Cache(states, mask.keys.positions, mask.keys.segments, cache.ids), sown
@@ -108,24 +111,28 @@ class Stack(Part):
         config = self.config
         if config.block:
             return plugins.imported(config.block)(config, self.kernels, parent=None)
-        kind = DecoderBlock if config.has_source else Block
-        return kind(config, self.kernels, spec, parent=None)
+        block_class = DecoderBlock if config.has_source else Block
+        return block_class(config, self.kernels, spec, parent=None)
 
     @nn.nowrap
     def _initial_weights(self, init: Callable[[Part, Array], Any], key: Array) -> Params:
         """In the layout of stacked.py. A layer's weights depend on its own key alone."""
-        specs, keys = self.config.layer_specs, jax.random.split(key, self.config.layers)
+        specs = self.config.layer_specs
+        keys = jax.random.split(key, self.config.layers)
 
         def one_layer(spec: LayerSpec, key: Array) -> Any:
             params = init(self._block(spec), key)["params"]
-            return path_aware_map(lambda path, value: declared(str(path[-1]), value), params)
+            return path_aware_map(lambda path, value: with_metadata(str(path[-1]), value), params)
 
         blocks = {}
-        for spec in {spec.mixer_name: spec for spec in specs}.values():
-            # As if every layer were of this kind. The compiler drops what is not used.
+        spec_by_mixer = {spec.mixer_name: spec for spec in specs}
+        for spec in spec_by_mixer.values():
+            # Initialize every layer with this mixer, and keep the layers that have each entry.
+            # The compiler drops the rest.
             for entry, stack in jax.vmap(functools.partial(one_layer, spec))(keys).items():
-                if len(rows := np.array(layers_with(entry, specs))) < len(specs):
-                    stack = jax.tree.map(lambda x, rows=rows: x[rows], stack)
+                rows = np.array(layers_with(entry, specs))
+                if len(rows) < len(specs):
+                    stack = jax.tree.map(itemgetter(rows), stack)
                 blocks[entry] = stack
         return nn.meta.add_axis(blocks, 0, {nn.PARTITION_NAME: "layers"})
 
@@ -144,13 +151,14 @@ class Stack(Part):
             state: State | None,
         ) -> tuple[HiddenStates, State | None, Sown]:
             x = sharding.constrain(x, self.kernels.mesh, "batch", "sequence", "features")
-            mask, keys = replace(mask, window=spec.window), fold_keys(dropout_keys, index)
+            mask = replace(mask, window=spec.window)
+            keys = fold_keys(dropout_keys, index)
             outputs: Any = self._block(spec).apply(
                 {"params": weights}, x, mask, rotate, state, keys, **inputs, mutable=_ALL_BUT_PARAMS
             )
             (y, new_state), sown = outputs
             if state is not None:
-                state = _matching(state, new_state)
+                state = _checked_state(state, new_state)
             return y.astype(x.dtype), state, row_means(sown, len(x))
 
         return layer
@@ -159,7 +167,7 @@ class Stack(Part):
     def _checkpointed(self, layer: RunLayer, *, in_scan: bool) -> RunLayer:
         if self.remat == "none":
             return layer
-        kept = [MATMUL] if self.remat == "products" else []
+        kept = [MATMUL_TAG] if self.remat == "products" else []
         policy = jax.checkpoint_policies.save_only_these_names(*kept)
         # Outside a scan, the compiler would merge the recomputation with the forward pass.
         return jax.checkpoint(layer, policy=policy, prevent_cse=not in_scan, static_argnums=0)
@@ -170,7 +178,7 @@ def _traced_once(layer: RunLayer) -> RunLayer:
     return jax.jit(layer, static_argnums=0)
 
 
-def _matching(old: State, new: State) -> State:
+def _checked_state(old: State, new: State) -> State:
     """A decoding loop needs the state to keep its shapes and types."""
     before, after = (jax.tree.map(jnp.shape, state) for state in (old, new))
     if before != after:
@@ -178,10 +186,10 @@ def _matching(old: State, new: State) -> State:
             "A part must return its state in the shapes that it was given: "
             f"{before}, and not {after}."
         )
-    return jax.tree.map(lambda array, was: array.astype(was.dtype), new, old)
+    return jax.tree.map(lambda array, original: array.astype(original.dtype), new, old)
 
 
-def _within(context: int, spec: LayerSpec) -> LayerSpec:
+def _window_capped(context: int, spec: LayerSpec) -> LayerSpec:
     return replace(spec, window=min(spec.window or context, context))
 
 
@@ -195,14 +203,14 @@ def _unrolled(
     states: Sequence[State] | None = None,
 ) -> tuple[HiddenStates, tuple[State, ...], list[Sown]]:
     """Run these layers in turn. `indices` are their numbers in the whole stack."""
-    new_states, reports = [], []
-    for spec, weights, index, before in zip(
+    new_states, all_sown = [], []
+    for spec, weights, index, old_state in zip(
         specs, layers, indices, states or [None] * len(specs), strict=True
     ):
-        x, state, sown = run(spec, x, mask, weights, index, before)
+        x, state, sown = run(spec, x, mask, weights, index, old_state)
         new_states.append(state)
-        reports.append(sown)
-    return x, tuple(new_states), reports
+        all_sown.append(sown)
+    return x, tuple(new_states), all_sown
 
 
 def _scanned(
@@ -210,7 +218,8 @@ def _scanned(
 ) -> tuple[HiddenStates, list[Sown]]:
     """Scan over the whole periods of the pattern, and unroll any layers that are left."""
     specs, period = config.layer_specs, config.period
-    end = len(specs) // period * period
+    repeats = len(specs) // period
+    scanned_layers = repeats * period
 
     def run_period(
         x: HiddenStates, inputs: tuple[list[Params], list[Array]]
@@ -220,10 +229,16 @@ def _scanned(
         return x, sown
 
     repeated, left_over = split_into_periods(blocks, specs, period)
-    indices = [jnp.arange(first, end, period) for first in range(period)]
-    x, stacked = jax.lax.scan(run_period, x, (repeated, indices))
-    sown = [jax.tree.map(itemgetter(n), each) for each in stacked for n in range(end // period)]
-    x, _, last_sown = _unrolled(run, specs[end:], x, mask, left_over, range(end, len(specs)))
+    indices = [jnp.arange(first, scanned_layers, period) for first in range(period)]
+    x, stacked_sown = jax.lax.scan(run_period, x, (repeated, indices))
+    # The scan stacked what each layer of the period sowed over its repeats.
+    sown = [
+        jax.tree.map(itemgetter(repeat), layer_sown)
+        for layer_sown in stacked_sown
+        for repeat in range(repeats)
+    ]
+    last_indices = range(scanned_layers, len(specs))
+    x, _, last_sown = _unrolled(run, specs[scanned_layers:], x, mask, left_over, last_indices)
     return x, sown + last_sown
 
 

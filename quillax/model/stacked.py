@@ -19,10 +19,12 @@ Params = dict[str, Any]
 
 
 def layers_with(entry: str, specs: Sequence[LayerSpec]) -> list[int]:
-    """The layers that an entry is stacked over, in order."""
-    branch = entry.removesuffix("_bias").removesuffix("_norm")
-    own = [layer for layer, spec in enumerate(specs) if spec.mixer_name in (entry, branch)]
-    return own or list(range(len(specs)))
+    """The layers that an entry, a key of params["blocks"], is stacked over, in order."""
+    branch = entry.removesuffix("_bias").removesuffix("_norm")  # A norm goes with its branch.
+    with_mixer = [layer for layer, spec in enumerate(specs) if spec.mixer_name in (entry, branch)]
+    if with_mixer:
+        return with_mixer
+    return list(range(len(specs)))  # It is not a mixer's, so every layer has it.
 
 
 def rows_of_layer(blocks: Params, specs: Sequence[LayerSpec], layer: int) -> dict[str, int]:

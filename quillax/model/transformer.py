@@ -1,5 +1,6 @@
 """The model: embed, run the blocks, and score tokens."""
 
+import math
 from dataclasses import field
 from typing import Any
 
@@ -16,7 +17,7 @@ from quillax.model.cache import Cache
 from quillax.model.encoder_decoder import decoder_inputs
 from quillax.model.kernels import Kernels, Mask, TokenLayout
 from quillax.model.kernels.norm import unit_rms
-from quillax.model.kv_cache import updated_layout, with_values
+from quillax.model.kv_cache import updated_layout, write_slots
 from quillax.model.layers import HiddenStates, Part
 from quillax.model.speedrun import NgramEmbeddings
 from quillax.model.stack import Stack, StackOutput, fold_keys
@@ -39,10 +40,10 @@ class Transformer(Part):
                 f"model.vocab-size ({vocab_size:,}) is below the tokenizer's {needed:,}."
             )
         model = cls(config, kernels, vocab_size=vocab_size)
-        pieces = sharding.shards(kernels.mesh, "vocabulary") if kernels.mesh else 1
-        if model.padded_vocab_size % pieces:
+        shards = sharding.shards(kernels.mesh, "vocabulary") if kernels.mesh else 1
+        if model.padded_vocab_size % shards:
             raise InputError(
-                f"mesh.tensor ({pieces}) must divide the padded vocabulary "
+                f"mesh.tensor ({shards}) must divide the padded vocabulary "
                 f"({model.padded_vocab_size:,}). Change it, or raise --model.vocab-size."
             )
         return model
@@ -51,14 +52,14 @@ class Transformer(Part):
     def padded_vocab_size(self) -> int:
         """Rows in the embedding and the head: a round number multiplies and shards better."""
         multiple = 128 if self.vocab_size > 1024 else 8
-        return -(-self.vocab_size // multiple) * multiple
+        return math.ceil(self.vocab_size / multiple) * multiple
 
     @nn.compact
     def __call__(
         self, tokens: Tokens, cache: Cache | None = None, dropout_keys: Array | None = None
     ) -> StackOutput:
         """Final hidden states, the cache with these tokens in it, and what the parts sowed."""
-        config, source, encoder_sown = self.config, None, list[Sown]()
+        config = self.config
         shape = {"vocabulary": self.padded_vocab_size, "width": config.width}
         std = 1.0 if config.normalises_embeddings else 0.02
         table = self.weight("embedding", shape, std=std, role="embedding")
@@ -67,6 +68,8 @@ class Transformer(Part):
         if config.value_embeddings:
             self.weight("value_embedding", shape, std=0.5, role="embedding")
 
+        source = None
+        encoder_sown: list[Sown] = []
         if config.has_source:
             encoded = None
             if tokens.source is not None:
@@ -80,7 +83,7 @@ class Transformer(Part):
         if config.reads_earlier_ids:
             ids = jnp.asarray(tokens.ids)
             if cache is not None and cache.ids is not None:
-                cache = cache._replace(ids=with_values(cache.ids, ids, positions))
+                cache = cache._replace(ids=write_slots(cache.ids, ids, positions))
             ngrams = NgramEmbeddings(config, self.kernels)
             nn.share_scope(self, ngrams)
             x += ngrams(ids, mask, None if cache is None else cache.ids, shape)
@@ -103,9 +106,10 @@ class Transformer(Part):
 
     def _encode(self, table: Array, source: Tokens, dropout_keys: Array | None) -> StackOutput:
         """Run an encoder-decoder's encoder."""
-        config, mask = self.config.encoder, _mask(source, None, is_causal=False)
+        config = self.config.encoder
+        mask = _mask(source, None, is_causal=False)
         x, values = self._embed(table, source)
-        keys = fold_keys(dropout_keys, config.layers + 1)
+        keys = fold_keys(dropout_keys, config.layers + 1)  # The decoder uses 0 to layers.
         encoder = Stack(config, self.kernels, self.remat, name="encoder")
         return encoder(x, mask.queries.positions, mask, None, keys, value_embeddings=values)
 
@@ -127,9 +131,9 @@ class Transformer(Part):
     def is_sparse(self, batch: Batch) -> bool:
         """Whether to skip unscored tokens, which pays if they are many and logits are costly."""
         config = self.config
-        is_chat = batch.tokens.segments is not None and not config.has_source
+        is_packed_chat = batch.tokens.segments is not None and not config.has_source
         is_masked = not config.is_causal
-        return (is_chat or is_masked) and self.vocab_size > 4 * config.width
+        return (is_packed_chat or is_masked) and self.vocab_size > 4 * config.width
 
     @nn.nowrap
     def cross_entropy(
@@ -183,7 +187,7 @@ def _mask(tokens: Tokens, cache: Cache | None, is_causal: bool) -> Mask:
     """The keys are the tokens themselves, or else the cache's slots once they are written."""
     queries = TokenLayout.of(tokens)
     if cache is None:
-        is_plain = tokens.positions is None and tokens.segments is None
-        return Mask(queries, queries, is_causal, is_plain=is_plain)
+        is_unpacked = tokens.positions is None and tokens.segments is None
+        return Mask(queries, queries, is_causal, is_unpacked=is_unpacked)
     queries = queries._replace(positions=jnp.broadcast_to(queries.positions, tokens.ids.shape))
     return Mask(queries, updated_layout(cache.layout, queries), is_causal)

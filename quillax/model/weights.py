@@ -15,7 +15,7 @@ from quillax.batch import Tokens
 from quillax.errors import InputError
 from quillax.model.block import mixer_flops
 from quillax.model.kernels import Kernels
-from quillax.model.roles import Declared, Role
+from quillax.model.roles import ParameterBox, Role
 from quillax.model.stacked import Params
 from quillax.model.transformer import Transformer
 from quillax.sharding import AnyMesh
@@ -24,7 +24,7 @@ _ATTENTION_INPUTS = "attention.query", "attention.key", "attention.value"
 
 
 class Weight(NamedTuple):
-    """One array of the parameter tree. `Declared` explains the fields from `role` on."""
+    """One array of the parameter tree. `ParameterBox` explains the fields from `role` on."""
 
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
@@ -37,7 +37,7 @@ class Weight(NamedTuple):
     is_adapter: bool
 
     @classmethod
-    def of(cls, name: str, box: Declared) -> "Weight":
+    def of(cls, name: str, box: ParameterBox) -> "Weight":
         traits = box.role, box.active_share, box.inputs_first, box.is_linear, box.is_adapter
         return cls(box.value.shape, box.names, name, *traits)
 
@@ -57,11 +57,11 @@ class Weight(NamedTuple):
 
 def initial_params(model: Transformer, key: jax.Array) -> Params:
     """Fresh parameters, as a plain tree of arrays."""
-    return _map_boxes(lambda box: box.value, _initializer(_canonical(model))(key))
+    return _map_boxes(lambda box: box.value, _initializer(_with_default_kernels(model))(key))
 
 
-def _canonical(model: Transformer) -> Transformer:
-    """The model with default kernels, which has the same weights. Its variants share one trace."""
+def _with_default_kernels(model: Transformer) -> Transformer:
+    """Kernels and remat do not affect the weights, so a model's variants can share one trace."""
     return model.clone(kernels=Kernels(), remat="none")
 
 
@@ -75,7 +75,7 @@ def _initializer(model: Transformer) -> jax.stages.Wrapped:
     return jax.jit(initial)
 
 
-def _map_boxes(function: Callable[[Declared], Any], boxes: Params) -> Params:
+def _map_boxes(function: Callable[[ParameterBox], Any], boxes: Params) -> Params:
     return jax.tree.map(function, boxes, is_leaf=lambda node: isinstance(node, nn.Partitioned))
 
 
@@ -90,18 +90,19 @@ def map_weights(function: Callable[..., Any], model: Transformer, *trees: Params
             return function(layout, *nodes)
         keys = nodes[0] if nodes else layout
         mapped = {key: walk(layout[key], *(node[key] for node in nodes)) for key in keys}
-        return {key: value for key, value in mapped.items() if value is not None} or None
+        kept = {key: value for key, value in mapped.items() if value is not None}
+        return kept if kept else None
 
-    return walk(_layout(_canonical(model)), *trees) or {}
+    return walk(_weight_tree(_with_default_kernels(model)), *trees) or {}
 
 
-def overlaid(params: Params, some: Params) -> Params:
-    """`params`, with each leaf that `some` also has replaced by the one in `some`."""
-    return unflatten_dict(flatten_dict(params) | flatten_dict(some))
+def replace_leaves(params: Params, replacements: Params) -> Params:
+    """`params`, updated from a tree that has only some of its leaves."""
+    return unflatten_dict(flatten_dict(params) | flatten_dict(replacements))
 
 
 @functools.cache
-def _layout(model: Transformer) -> Params:
+def _weight_tree(model: Transformer) -> Params:
     """A tree like the parameters, of `Weight`s."""
     boxes = jax.eval_shape(_initializer(model), jax.eval_shape(lambda: jax.random.key(0)))
     flat = flatten_dict(boxes, sep=".")
@@ -114,10 +115,10 @@ def abstract_params(model: Transformer, mesh: AnyMesh) -> Params:
 
     def abstract(weight: Weight) -> jax.ShapeDtypeStruct:
         for axis, size in zip(weight.axes, weight.shape, strict=True):
-            if axis and size % (pieces := sharding.shards(mesh, axis)):
+            if axis and size % (shards := sharding.shards(mesh, axis)):
                 raise InputError(
                     f"The {axis} axis of the weight {weight.name} ({size}) must be a multiple of "
-                    f"mesh.{sharding.PLACEMENT[axis]} ({pieces})."
+                    f"mesh.{sharding.PLACEMENT[axis]} ({shards})."
                 )
         placed = sharding.named(mesh, *weight.axes)
         return jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=placed)
@@ -143,7 +144,8 @@ def flops_per_token(
     A weight costs 2 FLOPs in the forward pass, 2 for its input's gradient, and 2 for its own unless
     it is frozen. A token of an encoder-decoder is one of the source and one of the target.
     """
-    config, length = model.config, length or model.config.context
+    config = model.config
+    length = length or model.config.context
     first_layer = config.layer_specs[0]
 
     def in_blocks(weight: Weight) -> int:
@@ -155,10 +157,11 @@ def flops_per_token(
         reads_embeddings = weight.name.endswith(_ATTENTION_INPUTS) and first_layer.is_attention
         if reads_embeddings:
             # Nothing before the first layer is trained, so its input needs no gradient.
-            return 4 * size - 2 * size // weight.shape[0]
+            stacked_layers = weight.shape[0]
+            return 4 * size - 2 * size // stacked_layers
         return 4 * size
 
-    is_head_frozen = config.lora_rank or (freeze_embeddings and config.tie_embeddings)
+    is_head_frozen = bool(config.lora_rank) or (freeze_embeddings and config.tie_embeddings)
     head = (4 if is_head_frozen else 6) * model.vocab_size * config.width
     blocks = sum(jax.tree.leaves(map_weights(in_blocks, model)))
     stacks = [config, config.encoder] if config.has_source else [config]
@@ -166,9 +169,10 @@ def flops_per_token(
     return blocks + head + round(mixers + config.cross_attention_flops(length))
 
 
-def merged(model: Transformer, params: Params) -> Params:
+def merge_adapters(model: Transformer, params: Params) -> Params:
     """The parameters with each LoRA adapter merged into its matrix, and removed."""
-    flat, config = flatten_dict(params, sep="."), model.config
+    config = model.config
+    flat = flatten_dict(params, sep=".")
     for name in [name for name in flat if f"{name}_lora_a" in flat]:
         a, b = flat.pop(f"{name}_lora_a"), flat.pop(f"{name}_lora_b")
         flat[name] += config.lora_alpha / config.lora_rank * jnp.matmul(b, a, precision="highest")

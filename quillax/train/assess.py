@@ -90,7 +90,7 @@ class Validator:
 
 def sample(model: Transformer, tokenizer: Tokenizer, params: Params, tokens: int = 200) -> str:
     programs = Programs(
-        model.clone(kernels=replace(model.kernels, once=True, float8=False)), tokenizer, params
+        model.clone(kernels=replace(model.kernels, runs_once=True, float8=False)), tokenizer, params
     )
     job = Job(
         tokenizer, model.config, tokenizer.encode("\n")[-1:], replace(SAMPLE, max_tokens=tokens)

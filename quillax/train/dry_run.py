@@ -60,7 +60,7 @@ class _Outline(NamedTuple):
 
 def estimate(preflight: Preflight, device_name: str | None = None) -> Estimate:
     """For the settings' mesh, whether or not it is at hand, on this or a named kind of device."""
-    device = Device.named(device_name) if device_name else Device.at_hand()
+    device = Device.named(device_name) if device_name else Device.current()
     asked = preflight.config.mesh
     split = asked.fsdp * asked.context * asked.tensor
     devices = split * (asked.data or max(1, jax.device_count() // split))

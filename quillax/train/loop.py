@@ -20,7 +20,7 @@ from quillax.config import Config, OptimizerConfig
 from quillax.data.batching.batches import Batches
 from quillax.errors import DivergedError, QuillaxError, Stopped
 from quillax.model import Transformer, parameter_count
-from quillax.model.kernels import PROGRAMS_KEPT
+from quillax.model.kernels import JIT_CACHE_SIZE
 from quillax.model.kernels.runtime import release_free_memory
 from quillax.saved import checksums
 from quillax.saved.checkpoints import Checkpoints
@@ -66,7 +66,7 @@ def step_program(config: Config, plan: Plan) -> Wrapped:
     return _jitted_step(plan.model, config.optimizer.without_schedule(), objective)
 
 
-@functools.lru_cache(PROGRAMS_KEPT)
+@functools.lru_cache(JIT_CACHE_SIZE)
 def _jitted_step(model: Transformer, config: OptimizerConfig, objective: Objective) -> Wrapped:
     step = functools.partial(train_step, model, config, objective=objective)
     placed = state_shardings(model, config)

@@ -71,7 +71,7 @@ class MemoryModel:
         self.layer = 2 * sum(sizes) / tensor
         self.vocabulary, self.chunk = model.padded_vocab_size / tensor, kernels.logits_per_chunk
         # The logits and their gradient.
-        self.logit = 2 * (HALF if kernels.reads_logits_once else FLOAT)
+        self.logit = 2 * (HALF if kernels.has_single_pass_loss else FLOAT)
         self.head = 3 * FLOAT * self.vocabulary * shape.width
         owned = max(sizes) * -(-shape.layers // mesh.size)
         self.muon = 2 * self.gradients + 4 * owned if config.optimizer.name == "muon" else 0
@@ -91,7 +91,7 @@ def _keys_seen(config: Config, window: int | None, pieces: int) -> float:
     length, is_causal = config.row_length, config.model.architecture == "decoder"
     blocks = -(-length // attention.block_size(length)) if is_causal and pieces == 1 else 1
     whole = length * (blocks + 1) / (2 * blocks)
-    return min(whole, attention.Band.of(window, is_causal).keys) if window else whole
+    return min(whole, attention.Band.of(window, is_causal).key_count) if window else whole
 
 
 def _bytes_on_device(tree: Any) -> int:

@@ -11,7 +11,7 @@ from quillax.batch import Batch
 from quillax.common.plugins import is_import_path
 from quillax.config import Config, OptimizerConfig
 from quillax.model import Params, Transformer
-from quillax.model.kernels import PROGRAMS_KEPT
+from quillax.model.kernels import JIT_CACHE_SIZE
 from quillax.train.objectives import Objective, objective_for
 from quillax.train.optimizer import trainable
 from quillax.train.step import key_data, loss_and_gradients
@@ -35,7 +35,7 @@ def are_sound(model: Transformer, config: Config, params: Params, batch: Batch) 
     return not is_bad(float(loss), float(norm), config, model.vocab_size)
 
 
-@functools.lru_cache(PROGRAMS_KEPT)
+@functools.lru_cache(JIT_CACHE_SIZE)
 def _program(model: Transformer, config: OptimizerConfig, objective: Objective) -> Wrapped:
     def loss_and_norm(params: Params, batch: Batch, key: ArrayLike) -> tuple[Array, Array]:
         loss, gradients, _ = loss_and_gradients(

@@ -11,8 +11,8 @@ from quillax.common.console import log
 from quillax.config import OptimizerConfig
 from quillax.interop.stored import open_model
 from quillax.model import Params, Transformer, initial_params
-from quillax.model.kernels import PROGRAMS_KEPT
-from quillax.model.weights import map_weights, overlaid
+from quillax.model.kernels import JIT_CACHE_SIZE
+from quillax.model.weights import map_weights, replace_leaves
 from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.run_folder import Run, RunFolder
 from quillax.train.origin import embedding_donor
@@ -43,7 +43,7 @@ def first_state(run: Run, plan: Plan) -> tuple[int, TrainState]:
     return 0, program(given, key_data(config.train.seed))
 
 
-@functools.lru_cache(PROGRAMS_KEPT)
+@functools.lru_cache(JIT_CACHE_SIZE)
 def _program(model: Transformer, config: OptimizerConfig, *, donate: bool) -> Wrapped:
     start = functools.partial(_state_around, model, config)
     placed = state_shardings(model, config)
@@ -55,7 +55,9 @@ def _state_around(
 ) -> TrainState:
     """The `given` weights, and fresh ones for the rest. The compiler drops those not needed."""
     truncated = map_weights(lambda weight, value: value[: weight.shape[0]], model, given)
-    return state_from(model, config, overlaid(initial_params(model, random_key(key)), truncated))
+    return state_from(
+        model, config, replace_leaves(initial_params(model, random_key(key)), truncated)
+    )
 
 
 def _pretrained_embedding(run: Run, model: Transformer, mesh: Mesh) -> Array:

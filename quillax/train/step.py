@@ -15,7 +15,7 @@ from quillax import sharding
 from quillax.batch import UNSCORED, Batch
 from quillax.config import Config, OptimizerConfig
 from quillax.model import Aux, Params, Transformer, initial_params
-from quillax.model.weights import Weight, abstract_params, map_weights, overlaid
+from quillax.model.weights import Weight, abstract_params, map_weights, replace_leaves
 from quillax.sharding import AnyMesh
 from quillax.train.metric_names import AUX_LOSS, STATISTIC
 from quillax.train.objectives import CROSS_ENTROPY, Loss, Objective
@@ -82,7 +82,7 @@ def train_step(
     norm = optax.tree.norm(gradients)
     unchanged = TrainState(params, state.optimizer, state.skipped + 1)
     kept = optax.tree.where(jnp.isfinite(loss + norm), updated, unchanged)
-    state = kept._replace(params=overlaid(state.params, kept.params))
+    state = kept._replace(params=replace_leaves(state.params, kept.params))
     return state, StepMetrics(loss, norm, state.skipped, custom)
 
 
@@ -105,7 +105,7 @@ def loss_and_gradients(
 
     @functools.partial(jax.jit, inline=True)  # It is used twice, but traced once.
     def evaluate(trained: Params, micro_batch: Batch, row_numbers: Array) -> tuple[Loss, Aux]:
-        all_params = overlaid(params, trained)
+        all_params = replace_leaves(params, trained)
         keys = _dropout_keys(key, row_numbers) if model.config.dropout else None
         hidden, aux = model.forward_with_aux(all_params, micro_batch.tokens, keys)
         return Loss(*objective(model, all_params, micro_batch, hidden)), aux

@@ -68,7 +68,7 @@ class Trainer:
         if tune_process:
             runtime.tune_process()
         cluster.join(self.cluster)
-        runtime.refuse_idle_gpu()
+        runtime.refuse_cpu_fallback()
         preflight = cluster.together(lambda: self._preflight(stop_after, rewind))
         run, plan, batches = _planned(preflight)
         folder = preflight.folder
@@ -102,7 +102,7 @@ class Trainer:
 def _planned(preflight: Preflight) -> tuple[Run, Plan, Batches]:
     """Everything else that can refuse the run, before anything is compiled or written."""
     mesh = sharding.make_mesh(sharding.mesh_shape(preflight.config, jax.device_count()))
-    device = Device.at_hand()
+    device = Device.current()
     kernels = Kernels.for_training(preflight.config, mesh, device)
     corpus = cluster.together(preflight.open_corpus)
     run, model = preflight.run_on(corpus, kernels)

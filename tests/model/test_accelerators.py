@@ -153,7 +153,7 @@ def test_a_slower_kernel_is_announced():
 def test_a_gpu_that_jax_cannot_use_stops_training(tmp_path, text_file, monkeypatch):
     monkeypatch.setattr(runtime, "glob", mock.Mock(glob=lambda _: ["/dev/nvidia0"]))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    runtime.refuse_idle_gpu()  # The tests ask for the CPU by name.
+    runtime.refuse_cpu_fallback()  # The tests ask for the CPU by name.
     jax.config.update("jax_platforms", None)
     try:
         with pytest.raises(quillax.InputError, match=r"\[cuda\]"):

@@ -7,7 +7,7 @@ import pytest
 from quillax import OptimizerConfig
 from quillax.batch import Batch, Tokens
 from quillax.model import flops_per_token
-from quillax.model.weights import map_weights, overlaid
+from quillax.model.weights import map_weights, replace_leaves
 from quillax.train.optimizer import trainable
 from tests.helpers import toy_model
 
@@ -22,7 +22,7 @@ def compilers_count(model, freeze_embeddings=False):
     trained = trainable(model, OptimizerConfig(freeze_embeddings=freeze_embeddings), params)
 
     def loss(trained, params):
-        return model.loss(overlaid(params, trained), Batch(tokens, ids))[0]
+        return model.loss(replace_leaves(params, trained), Batch(tokens, ids))[0]
 
     return jax.jit(jax.grad(loss)).lower(trained, params).cost_analysis()["flops"] / ids.size
 

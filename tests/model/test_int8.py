@@ -8,7 +8,7 @@ from quillax.model.kernels import int8, matmul
 
 
 @pytest.mark.parametrize(
-    "product", [functools.partial(int8.linear, multiply=matmul.integers), int8.weight_only_linear]
+    "product", [functools.partial(int8.linear, multiply=matmul.int8), int8.weight_only_linear]
 )
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("inputs", [256, 96, 7])
@@ -23,7 +23,7 @@ def test_an_outlier_does_not_drown_the_other_channels():
     x, weight = np.random.default_rng(0).normal(size=(2, 32, 256))
     x[:, 3], weight[:, 3] = 100, 0
     exact = x @ weight.T
-    error = int8.linear(x, int8.quantized(weight), matmul.integers) - exact
+    error = int8.linear(x, int8.quantized(weight), matmul.int8) - exact
     assert np.linalg.norm(error) / np.linalg.norm(exact) < 0.07  # Plain rounding gives 0.23.
 
 

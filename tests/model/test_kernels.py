@@ -52,7 +52,7 @@ def test_float32_products_on_the_cpu(rows):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
 def test_one_row_gets_its_batchs_result_and_no_weight_is_copied(precision):
     kernels, (rows, weight) = Kernels(precision), normal((2, 192), (520, 192))
-    weight = kernels.prepared(jnp.asarray(weight))
+    weight = kernels.cast_or_quantize(jnp.asarray(weight))
 
     def repeated(row, weight, steps):
         def step(_, last):
@@ -74,7 +74,7 @@ def test_the_compiler_leaves_a_models_products_in_bfloat16_on_a_cpu():
     lowered = gradient.lower(random_params(model))
     products = [x.rpartition(" : ")[2] for x in lowered.as_text().split("\n") if "dot_general" in x]
     assert {(types.count("bf16"), types.endswith("f32>")) for types in products} == {(2, True)}
-    if Device.at_hand().has_bfloat16:
+    if Device.current().has_bfloat16:
         program = lowered.compile().as_text()
         types = dict(re.findall(r"%(\S+) = (\w+)\[", program))
         operands = re.findall(r"= \w+\[\d+,\d+\]\S* dot\(%([^\s,]+)", program)
@@ -86,7 +86,7 @@ def mask_of(*lengths, **options):
     positions = np.concatenate([np.arange(length) for length in lengths])[None]
     segments = np.repeat(np.arange(len(lengths)), lengths)[None] if len(lengths) > 1 else None
     layout = TokenLayout(positions, segments)
-    return Mask(layout, layout, is_plain=segments is None, **options)
+    return Mask(layout, layout, is_unpacked=segments is None, **options)
 
 
 @pytest.mark.parametrize(

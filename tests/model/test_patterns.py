@@ -20,11 +20,11 @@ GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 
 
 class Unrolled(Kernels):
-    most_unrolled_layers = 100
+    max_unrolled_layers = 100
 
 
 class Scanned(Kernels):
-    most_unrolled_layers = 1
+    max_unrolled_layers = 1
 
 
 @pytest.mark.parametrize(

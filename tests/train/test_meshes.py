@@ -42,9 +42,9 @@ VARIANTS = {
 
 def planned(shape, **sections):
     config = toy_config(optimizer={"learning_rate": 0.005}).updated(sections)
-    kernels = Kernels.tuned(config.model, sharding.make_mesh(shape), Device.at_hand(), "float32")
+    kernels = Kernels.tuned(config.model, sharding.make_mesh(shape), Device.current(), "float32")
     return config, Plan.choose(
-        config, Transformer.sized(config.model, 259, kernels), Device.at_hand()
+        config, Transformer.sized(config.model, 259, kernels), Device.current()
     )
 
 

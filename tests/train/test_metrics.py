@@ -41,8 +41,8 @@ def test_trackers_and_the_profiler(tmp_path, text_file):
 
 
 def test_mfu_follows_its_definition(tmp_path, text_file):
-    rated = dataclasses.replace(Device.at_hand(), peak_flops=1e12)
-    with mock.patch.object(Device, "at_hand", return_value=rated):
+    rated = dataclasses.replace(Device.current(), peak_flops=1e12)
+    with mock.patch.object(Device, "current", return_value=rated):
         fit(tmp_path, text_file, 3)
     row, multiplied = metrics(tmp_path)[-1], 2 * (4 * 32 * 32 + 3 * 32 * 64) + 259 * 32
     flops = 6 * multiplied + 6 * 2 * 32 * 32

@@ -7,7 +7,7 @@ It ignores most fields, and is wrong for templates that rewrite a finished turn.
 from collections.abc import Iterator
 from typing import Any
 
-from quillax.batch import shared_length
+from quillax.batch import common_prefix_length
 from quillax.chat.chat_template import ROLES, Message, Template
 from quillax.chat.layouts import chat_of
 from quillax.chat.replies import DATE, Example, examples
@@ -57,10 +57,10 @@ class Version1ChatReader(ChatReader):
                 continue
             texts = template.render((messages[:number], True), (messages[: number + 1], False))
             prompt, ids = map(template.encode, texts)
-            start = max(1, shared_length(prompt, ids))
+            start = max(1, common_prefix_length(prompt, ids))
             end = next((at for at in range(start, len(ids)) if ids[at] in special), None)
             ids = [*ids, self.tokenizer.stop_ids[0]] if end is None else ids[: end + 1]
-            if shared_length(current.ids, ids[:start]) < len(current.ids):
+            if common_prefix_length(current.ids, ids[:start]) < len(current.ids):
                 yield current
                 current = Example([], [])
             unscored = [False] * (start - len(current.ids))

@@ -2,6 +2,6 @@
 
 from quillax.model.kernels.attention import Mask, TokenLayout
 from quillax.model.kernels.choice import Kernels
-from quillax.model.kernels.runtime import PROGRAMS_KEPT
+from quillax.model.kernels.runtime import JIT_CACHE_SIZE
 
-__all__ = ["PROGRAMS_KEPT", "Kernels", "Mask", "TokenLayout"]
+__all__ = ["JIT_CACHE_SIZE", "Kernels", "Mask", "TokenLayout"]

@@ -1,5 +1,6 @@
 """Masked grouped-query attention: the formula, and ways to skip masked blocks."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from quillax.batch import PADDING, Tokens
-from quillax.model.kernels.matmul import Matmul, einsum, in_cache_type
+from quillax.model.kernels.matmul import Matmul, einsum, in_cache_dtype
 
 Queries = Float[Array, "batch heads queries head_dim"]
 Keys = Float[Array, "batch kv_heads keys head_dim"]
@@ -47,8 +48,8 @@ class Mask:
     keys: TokenLayout
     is_causal: bool = field(default=True, metadata={"static": True})
     window: int | None = field(default=None, metadata={"static": True})
-    is_plain: bool = field(default=False, metadata={"static": True})
-    """Each row is one whole sequence, so a kernel can work the mask out for itself."""
+    is_unpacked: bool = field(default=False, metadata={"static": True})
+    """Each row is one whole, unpadded sequence, so a kernel can work the mask out for itself."""
 
     def distances(self) -> Int[Array, "#batch queries keys"]:
         return self.queries.positions[:, :, None] - self.keys.positions[:, None, :]
@@ -99,12 +100,12 @@ def reference(
 ) -> Queries:
     """Each query's weighted mean of the values."""
     weights = attention_weights(q, k, mask, bias, matmul)
-    y = einsum("bhqk,bhkd->bhqd", weights, v, in_cache_type if cached else matmul)
+    y = einsum("bhqk,bhkd->bhqd", weights, v, in_cache_dtype if cached else matmul)
     return y.reshape(q.shape)
 
 
 def block_size(length: int) -> int:
-    return max(QUERY_BLOCK, -(-length // MAX_BLOCKS))
+    return max(QUERY_BLOCK, math.ceil(length / MAX_BLOCKS))
 
 
 def blocked(attend: Attend, q: Queries, k: Keys, v: Keys, mask: Mask, bias: Bias | None) -> Queries:
@@ -112,12 +113,16 @@ def blocked(attend: Attend, q: Queries, k: Keys, v: Keys, mask: Mask, bias: Bias
     length = q.shape[2]
     block = block_size(length)
 
-    def part(start: int) -> Queries:
-        rows, seen = slice(start, start + block), slice(start + block)
-        cuts = (lambda x, *_: x[:, :, rows]), (lambda x, *_: x[:, :, seen])
-        return _attend_to_parts(attend, *cuts, q, k, v, mask, bias)
+    def attend_block(start: int) -> Queries:
+        def cut_queries(x: Array, fill: int) -> Array:
+            return x[:, :, start : start + block]
 
-    return jnp.concatenate([part(start) for start in range(0, length, block)], axis=2)
+        def cut_keys(x: Array, fill: int) -> Array:
+            return x[:, :, : start + block]
+
+        return _cut_and_attend(attend, cut_queries, cut_keys, q, k, v, mask, bias)
+
+    return jnp.concatenate([attend_block(start) for start in range(0, length, block)], axis=2)
 
 
 class Band(NamedTuple):
@@ -129,12 +134,12 @@ class Band(NamedTuple):
 
     @classmethod
     def of(cls, window: int, is_causal: bool) -> "Band":
-        block = 32 * -(-window // 128)
-        reach = -(-(window - 1) // block)
+        block = 32 * math.ceil(window / 128)  # A quarter of the window, rounded up to 32s.
+        reach = math.ceil((window - 1) / block)
         return cls(block, reach, 0 if is_causal else reach)
 
     @property
-    def keys(self) -> int:
+    def key_count(self) -> int:
         return (self.before + 1 + self.after) * self.block
 
 
@@ -142,7 +147,7 @@ def has_narrow_window(mask: Mask) -> bool:
     """Whether `banded` applies and saves work. A shared prefix may lie outside any band."""
     if not mask.window or mask.queries.prefix_segments is not None:
         return False
-    return 2 * Band.of(mask.window, mask.is_causal).keys <= mask.keys.positions.shape[1]
+    return 2 * Band.of(mask.window, mask.is_causal).key_count <= mask.keys.positions.shape[1]
 
 
 def banded(
@@ -152,52 +157,60 @@ def banded(
     v: Keys,
     mask: Mask,
     bias: Bias | None,
-    first: Array | int = 0,
+    query_offset: Array | int = 0,
 ) -> Queries:
     """For a window, in time and memory that are linear in the length.
 
-    Each block of queries becomes a row of the batch, with the keys that it can see. `first` is
-    the index among the keys of the first query.
+    Each block of queries becomes a row of the batch, with the keys that it can see. `query_offset`
+    is the index among the keys of the first query.
     """
     assert mask.window
-    block, before, after = Band.of(mask.window, mask.is_causal)
+    band = Band.of(mask.window, mask.is_causal)
+    block = band.block
     batch, heads, length, _ = q.shape
-    count, padding = -(-length // block), -length % block
+    count = math.ceil(length / block)
+    padding = count * block - length
 
-    def blocks(
-        x: Array, fill: int, before: int = 0, after: int = 0, first: Array | int = 0
-    ) -> Array:
+    def blocks_as_rows(x: Array, fill: int, before: int, after: int, offset: Array | int) -> Array:
+        """[batch, heads, tokens, n] -> [batch * count, heads, (before + 1 + after) * block, n]."""
         x = jnp.broadcast_to(x, (batch, *x.shape[1:]))
         edges = (0, 0), (0, 0), (before * block, padding + after * block), (0, 0)
         x = jnp.pad(x, edges, constant_values=fill)
-        x = jax.lax.dynamic_slice_in_dim(x, first, (before + count + after) * block, axis=2)
-        x = x.reshape(*x.shape[:2], -1, block, x.shape[3]).swapaxes(1, 2)
-        x = jnp.concatenate([x[:, n : n + count] for n in range(before + 1 + after)], axis=3)
-        return x.reshape(batch * count, *x.shape[2:])
+        x = jax.lax.dynamic_slice_in_dim(x, offset, (before + count + after) * block, axis=2)
+        # [batch, blocks, heads, block, n]
+        blocks = x.reshape(*x.shape[:2], -1, block, x.shape[3]).swapaxes(1, 2)
+        neighbours = [blocks[:, shift : shift + count] for shift in range(before + 1 + after)]
+        bands = jnp.concatenate(neighbours, axis=3)
+        return bands.reshape(batch * count, *bands.shape[2:])
 
-    def bands(x: Array, fill: int) -> Array:
-        return blocks(x, fill, before, after, first)
+    def cut_queries(x: Array, fill: int) -> Array:
+        return blocks_as_rows(x, fill, before=0, after=0, offset=0)
 
-    y = _attend_to_parts(attend, blocks, bands, q, k, v, mask, bias)
+    def cut_keys(x: Array, fill: int) -> Array:
+        return blocks_as_rows(x, fill, band.before, band.after, query_offset)
+
+    y = _cut_and_attend(attend, cut_queries, cut_keys, q, k, v, mask, bias)
     y = y.reshape(batch, count, heads, block, -1).swapaxes(1, 2)
     return y.reshape(batch, heads, count * block, -1)[:, :, :length]
 
 
-def _attend_to_parts(
+def _cut_and_attend(
     attend: Attend,
-    of_queries: Callable[[Array, int], Array],
-    of_keys: Callable[[Array, int], Array],
+    cut_queries: Callable[[Array, int], Array],
+    cut_keys: Callable[[Array, int], Array],
     q: Queries,
     k: Keys,
     v: Keys,
     mask: Mask,
     bias: Bias | None,
 ) -> Queries:
-    """Each function cuts an array of [batch, heads, tokens, n], and is told what to pad it with."""
+    """`cut_*(x, fill)` cuts [batch, heads, tokens, n] along its tokens, padding with `fill`."""
 
-    def cut(function: Callable[[Array, int], Array], layout: TokenLayout) -> TokenLayout:
-        return jax.tree.map(lambda x: function(x[:, None, :, None], PADDING)[:, 0, :, 0], layout)
+    def cut_layout(cut: Callable[[Array, int], Array], layout: TokenLayout) -> TokenLayout:
+        return jax.tree.map(lambda x: cut(x[:, None, :, None], PADDING)[:, 0, :, 0], layout)
 
-    mask = replace(mask, queries=cut(of_queries, mask.queries), keys=cut(of_keys, mask.keys))
-    q, bias = jax.tree.map(lambda x: of_queries(x, 0), (q, bias))
-    return attend(q, of_keys(k, 0), of_keys(v, 0), mask, bias)
+    mask = replace(
+        mask, queries=cut_layout(cut_queries, mask.queries), keys=cut_layout(cut_keys, mask.keys)
+    )
+    q, bias = jax.tree.map(lambda x: cut_queries(x, 0), (q, bias))
+    return attend(q, cut_keys(k, 0), cut_keys(v, 0), mask, bias)

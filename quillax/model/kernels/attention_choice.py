@@ -53,7 +53,7 @@ def attend(
     else:
         lengths = q.shape[2], k.shape[2]
         unmet = unmet_flash_needs(kernels, q.shape[3], lengths, has_bias=bias is not None)
-        kernel = functools.partial(_attend_in_order, kernels, has_flash=not unmet)
+        kernel = functools.partial(_attend_without_cache, kernels, can_use_flash=not unmet)
 
     def specs(layout: TokenLayout, axis: str | None) -> TokenLayout:
         return jax.tree.map(lambda x: sharding.spec("batch" if len(x) > 1 else None, axis), layout)
@@ -72,7 +72,7 @@ def _attend_to_cache(
     return attention.reference(q, k, v, mask, bias, kernels.matmul_to_float32, cached=True)
 
 
-def _attend_in_order(
+def _attend_without_cache(
     kernels: "Kernels",
     q: Queries,
     k: Keys,
@@ -80,22 +80,23 @@ def _attend_in_order(
     mask: Mask,
     bias: Bias | None,
     *,
-    has_flash: bool,
+    can_use_flash: bool,
 ) -> Queries:
     """For keys in the same order as the queries, which lets masked blocks be skipped."""
-    is_split, has_cudnn = kernels.splits_sequences, has_flash and kernels.has_cudnn
-    if has_flash and kernels.platform == "tpu" and mask.queries.prefix_segments is None:
+    is_split = kernels.splits_sequences
+    has_cudnn = can_use_flash and kernels.has_cudnn
+    if can_use_flash and kernels.platform == "tpu" and mask.queries.prefix_segments is None:
         return flash.splash(q, k, v, mask)
     # cuDNN has no window that looks ahead.
-    if has_cudnn and mask.is_plain and not is_split and (mask.is_causal or not mask.window):
-        return flash.cudnn(q, k, v, mask, implied=True)
+    if has_cudnn and mask.is_unpacked and not is_split and (mask.is_causal or not mask.window):
+        return flash.cudnn(q, k, v, mask, implicit_mask=True)
 
-    plain = functools.partial(attention.reference, matmul=kernels.matmul_to_float32)
+    reference = functools.partial(attention.reference, matmul=kernels.matmul_to_float32)
     # cuDNN's backward pass with an explicit mask needs even lengths.
-    kernel: Attend = flash.cudnn if has_cudnn and q.shape[2] % 2 == 0 else plain
+    kernel: Attend = flash.cudnn if has_cudnn and q.shape[2] % 2 == 0 else reference
     if attention.has_narrow_window(mask):
         shard = jax.lax.axis_index(sharding.PLACEMENT["sequence"]) if is_split else 0
-        return attention.banded(kernel, q, k, v, mask, bias, first=shard * q.shape[2])
-    if mask.is_causal and kernel is plain and not is_split:
+        return attention.banded(kernel, q, k, v, mask, bias, query_offset=shard * q.shape[2])
+    if mask.is_causal and kernel is reference and not is_split:
         return attention.blocked(kernel, q, k, v, mask, bias)
     return kernel(q, k, v, mask, bias)

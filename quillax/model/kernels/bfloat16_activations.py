@@ -31,13 +31,21 @@ def add_bias(y: Array, bias: Vector) -> Array:
     return y + bias.astype(y.dtype)
 
 
-add_bias.defvjp(lambda y, bias: (add_bias(y, bias), None), lambda _, dy: (dy, _sum_of_rows(dy)))
+def _add_bias_forward(y: Array, bias: Vector) -> tuple[Array, None]:
+    return add_bias(y, bias), None
 
 
-class _Saved(NamedTuple):
+def _add_bias_backward(_: None, dy: Array) -> tuple[Array, Vector]:
+    return dy, _sum_of_rows(dy)
+
+
+add_bias.defvjp(_add_bias_forward, _add_bias_backward)
+
+
+class _NormResiduals(NamedTuple):
     x: Array
     mean: Array
-    inverse_deviation: Array
+    inverse_std: Array
     gain: Vector
     bias: Vector | None
 
@@ -50,28 +58,31 @@ def norm(x: Array, gain: Vector, bias: Vector | None, epsilon: float) -> Array:
 
 def _norm_forward(
     x: Array, gain: Vector, bias: Vector | None, epsilon: float
-) -> tuple[Array, _Saved]:
+) -> tuple[Array, _NormResiduals]:
     # Both moments come from one pass, whose rounding is far below that of `x` itself.
-    wide = x.astype(jnp.float32)
-    mean = jnp.zeros(()) if bias is None else _row_mean(wide)
-    variance = jnp.maximum(_row_mean(wide * wide) - mean * mean, 0)
-    inverse_deviation = jax.lax.rsqrt(variance + epsilon)
-    y = (wide - mean) * inverse_deviation * gain
+    x32 = x.astype(jnp.float32)
+    mean = jnp.zeros(()) if bias is None else _row_mean(x32)
+    variance = jnp.maximum(_row_mean(x32 * x32) - mean * mean, 0)
+    inverse_std = jax.lax.rsqrt(variance + epsilon)
+    y = (x32 - mean) * inverse_std * gain
     if bias is not None:
         y += bias
-    return y.astype(x.dtype), _Saved(x, mean, inverse_deviation, gain, bias)
+    return y.astype(x.dtype), _NormResiduals(x, mean, inverse_std, gain, bias)
 
 
-def _norm_backward(epsilon: float, saved: _Saved, dy: Array) -> tuple[Array, Vector, Vector | None]:
+def _norm_backward(
+    epsilon: float, saved: _NormResiduals, dy: Array
+) -> tuple[Array, Vector, Vector | None]:
     # Without the barrier, XLA would keep the forward pass's float32 values to use here.
     x, dy = jax.lax.optimization_barrier((saved.x, dy))
-    normalised = (x.astype(jnp.float32) - saved.mean) * saved.inverse_deviation
+    normalised = (x.astype(jnp.float32) - saved.mean) * saved.inverse_std
     d_normalised = dy * saved.gain
     dx = d_normalised - normalised * _row_mean(d_normalised * normalised)
     d_bias = None
     if saved.bias is not None:
-        dx, d_bias = dx - _row_mean(d_normalised), _sum_of_rows(dy)
-    return (dx * saved.inverse_deviation).astype(x.dtype), _sum_of_rows(dy * normalised), d_bias
+        dx -= _row_mean(d_normalised)
+        d_bias = _sum_of_rows(dy)
+    return (dx * saved.inverse_std).astype(x.dtype), _sum_of_rows(dy * normalised), d_bias
 
 
 norm.defvjp(_norm_forward, _norm_backward)

@@ -28,6 +28,9 @@ from quillax.model.kernels.matmul import Form
 from quillax.model.kernels.vocabulary import Hidden, Ids
 from quillax.sharding import AnyMesh
 
+_TINY_MODEL_SIZE = 2**14
+"""The most layers * width^2 that counts as tiny."""
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -37,9 +40,9 @@ class Kernels:
     platform: str = "cpu"
     has_cudnn: bool = False
     mesh: AnyMesh | None = None
-    tiny: bool = False
-    """The model takes about as long to compile as to use."""
-    once: bool = False
+    is_tiny: bool = False
+    """The model takes about as long to compile as to use, so compile time matters most."""
+    runs_once: bool = False
     """Its programs run once, so they are not worth optimising."""
     emulates_bfloat16: bool = False
     """The device has no bfloat16 matmul instructions."""
@@ -60,8 +63,8 @@ class Kernels:
         """The fastest kernels for a model on a mesh of such devices."""
         precision = precision or device.precision
         # The options for tiny models are experimental, so they are kept to where they have run.
-        is_tested = mesh.size == 1 and precision == "float32"
-        is_tiny = is_tested and model.layers * model.width**2 <= 2**14
+        is_tested_setup = mesh.size == 1 and precision == "float32"
+        is_tiny = is_tested_setup and model.layers * model.width**2 <= _TINY_MODEL_SIZE
         return cls(precision, device.platform, device.has_cudnn, mesh, is_tiny)
 
     @classmethod
@@ -69,26 +72,26 @@ class Kernels:
         asked = config.train.precision
         kernels = cls.tuned(config.model, mesh, device, "bfloat16" if asked == "float8" else asked)
         # A CPU would only convert bfloat16 activations back, and no TPU has run them.
-        is_narrow = device.platform == "gpu" and kernels.precision == "bfloat16"
+        has_bfloat16_activations = device.platform == "gpu" and kernels.precision == "bfloat16"
         return replace(
             kernels,
             float8=asked == "float8",
             deterministic=config.train.deterministic,
-            activations="bfloat16" if is_narrow else "float32",
+            activations="bfloat16" if has_bfloat16_activations else "float32",
         )
 
     @property
-    def reads_logits_once(self) -> bool:
+    def has_single_pass_loss(self) -> bool:
         return self.activations == "bfloat16"
 
     @property
     def logits_per_chunk(self) -> int:
         if self.platform == "cpu":
             return 2**24
-        return 2**30 if self.reads_logits_once else 2**28
+        return 2**30 if self.has_single_pass_loss else 2**28
 
     @property
-    def most_unrolled_layers(self) -> int:
+    def max_unrolled_layers(self) -> int:
         """On a GPU, a scan copies every activation that it saves, so more layers are unrolled."""
         return 48 if self.platform == "gpu" else 12
 
@@ -111,8 +114,8 @@ class Kernels:
         """`jax.jit` with this platform's compiler options, which only an outermost jit takes."""
         tuning = xla_options.compiler_options(
             self.platform,
-            tiny=self.tiny,
-            once=self.once,
+            tiny=self.is_tiny,
+            once=self.runs_once,
             decodes=decodes,
             deterministic=self.deterministic,
         )
@@ -122,8 +125,8 @@ class Kernels:
     def cache_type(self) -> str:
         return "float32" if self.precision == "float32" else "bfloat16"
 
-    def prepared(self, matrix: Array) -> Array | int8.Quantized:
-        """A weight matrix cast or quantized for inference."""
+    def cast_or_quantize(self, matrix: Array) -> Array | int8.Quantized:
+        """A weight matrix in the inference precision."""
         return int8.quantized(matrix) if self.precision == "int8" else matrix.astype(self.precision)
 
     def matmul(
@@ -139,9 +142,9 @@ class Kernels:
         if isinstance(b, int8.Quantized):
             if self.platform == "gpu":
                 return int8.weight_only_linear(a, b)
-            return int8.linear(a, b, matmul.streamed if is_one_row else matmul.integers)
-        if is_one_row and b.dtype == self.precision:  # As `prepared` leaves a weight.
-            return matmul.streamed(a.astype(b.dtype), b)
+            return int8.linear(a, b, matmul.matvec_on_cpu if is_one_row else matmul.int8)
+        if is_one_row and b.dtype == self.precision:  # As `cast_or_quantize` leaves a weight.
+            return matmul.matvec_on_cpu(a.astype(b.dtype), b)
         if self.precision == "float32" or self.falls_back_to_float32(a):
             return (matmul.float32_on_cpu if self.platform == "cpu" else matmul.float32)(a, b, form)
         if self.platform == "cpu":
@@ -228,7 +231,7 @@ class Kernels:
             self.matmul_to_float32,
             chunk,
             vocabulary_axis=vocabulary.mesh_axis(self.mesh),
-            single_pass=self.reads_logits_once,
+            single_pass=self.has_single_pass_loss,
         )
 
     def falls_back_to_float32(self, rows: Array) -> bool:

@@ -1,6 +1,7 @@
 """Summed cross-entropy of a linear head, a chunk of tokens at a time."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from quillax.model.kernels.matmul import Matmul
 Hidden = Float[Array, "tokens width"]
 Head = Float[Array, "padded_vocabulary width"]
 Targets = Int[Array, "tokens"]
+Chunk = tuple[Hidden, Targets]
 
-LARGEST_TOTAL = 1e26
+MAX_SUM_EXP = 1e26
 """A sum of exponentials that still leaves room in float32 for the matmuls that follow."""
 
 
@@ -46,10 +48,13 @@ def chunked(hidden: Hidden, head: Head, targets: Targets, options: LossOptions) 
     """The same sum, holding only `options.logits_per_chunk` logits at once."""
     options = options._replace(single_pass=False)
 
-    def add(total: Array, chunk: tuple[Hidden, Targets]) -> tuple[Array, None]:
-        return total + _chunk_loss(chunk[0], head, chunk[1], options)[0], None
+    def accumulate(total: Array, chunk: Chunk) -> tuple[Array, None]:
+        chunk_hidden, chunk_targets = chunk
+        loss, _, _ = _chunk_loss(chunk_hidden, head, chunk_targets, options)
+        return total + loss, None
 
-    return _over_chunks(add, jnp.zeros(()), hidden, head, targets, options)[0]
+    total, _ = _over_chunks(accumulate, jnp.zeros(()), hidden, head, targets, options)
+    return total
 
 
 def _forward(
@@ -60,9 +65,10 @@ def _forward(
     if not options.single_pass:
         return result
     # The single pass overflows if a token's loss is above 60 nats. That is rare, so it is redone.
-    is_sound = jnp.isfinite(jax.lax.psum(result[0], options.vocabulary_axis or ()))
+    loss, _ = result
+    is_finite = jnp.isfinite(jax.lax.psum(loss, options.vocabulary_axis or ()))
     safe = options._replace(single_pass=False, logits_per_chunk=options.logits_per_chunk // 2)
-    return jax.lax.cond(is_sound, lambda: result, lambda: compute(safe))
+    return jax.lax.cond(is_finite, lambda: result, lambda: compute(safe))
 
 
 def _backward(
@@ -79,81 +85,90 @@ def _loss_and_gradients(
 ) -> tuple[Array, tuple[Hidden, Head]]:
     """Both gradients are taken while a chunk's logits are at hand, so none is computed twice."""
 
-    def add(sums: tuple[Array, Array], chunk: tuple[Hidden, Targets]) -> tuple[Any, Array]:
-        loss, d_logits, scales = _chunk_loss(chunk[0], head, chunk[1], options)
-        d_head = options.matmul(d_logits, scales * chunk[0], "km,kn")
+    def accumulate(sums: tuple[Array, Array], chunk: Chunk) -> tuple[Any, Array]:
+        loss_sum, d_head_sum = sums
+        chunk_hidden, chunk_targets = chunk
+        loss, d_logits, scales = _chunk_loss(chunk_hidden, head, chunk_targets, options)
+        d_head = options.matmul(d_logits, scales * chunk_hidden, "km,kn")
         d_hidden = scales * options.matmul(d_logits, head, "mk,kn")
-        return (sums[0] + loss, sums[1] + d_head), d_hidden.astype(hidden.dtype)
+        return (loss_sum + loss, d_head_sum + d_head), d_hidden.astype(hidden.dtype)
 
     zeros = jnp.zeros(()), jnp.zeros(head.shape)
-    (loss, d_head), d_hidden = _over_chunks(add, zeros, hidden, head, targets, options)
+    (loss, d_head), d_hidden = _over_chunks(accumulate, zeros, hidden, head, targets, options)
     return loss, (d_hidden.reshape(-1, hidden.shape[1])[: len(hidden)], d_head.astype(head.dtype))
 
 
 def _chunk_loss(
     hidden: Hidden, head: Head, targets: Targets, options: LossOptions
 ) -> tuple[Array, Float[Array, "tokens padded_vocabulary"], Float[Array, "tokens 1"]]:
-    """The summed loss, and its gradient by the logits, softmax - one_hot, as two factors.
+    """The summed loss, `d_logits` and `scales`, where d_logits * scales = softmax - one_hot.
 
-    The second factor is the softmax's 1 / sum, which is cheaper to apply to the hidden states.
+    `scales` is 1 / sum(exp(logits)), which is cheaper to apply to the hidden states.
     """
-    axis = options.vocabulary_axis or ()
-    first, targets = _first_id(head, options), targets[:, None]
-    columns = own_ids(head, options)
-    is_scored, is_here = targets != UNSCORED, (targets >= first) & (targets < first + _rows(head))
-    at_target = jnp.arange(len(targets))[:, None], targets - first
+    axis = options.vocabulary_axis or ()  # A collective over no axes does nothing.
+    first_id = _first_id(head, options)
+    targets = targets[:, None]
+    ids = shard_token_ids(head, options)
+    is_scored = targets != UNSCORED
+    is_in_shard = (targets >= first_id) & (targets < first_id + _row_count(head))
+    at_target = jnp.arange(len(targets))[:, None], targets - first_id
 
     if options.single_pass:  # float16 has eight times bfloat16's precision, and range enough.
         logits = hidden.astype(jnp.float16) @ head.astype(jnp.float16).T
     else:
         logits = options.matmul(hidden, head)
-    picked = logits.at[at_target].get(mode="clip").astype(jnp.float32)
-    picked = jax.lax.psum(jnp.where(is_here, picked, 0), axis)
+    target_logit = logits.at[at_target].get(mode="clip").astype(jnp.float32)
+    target_logit = jax.lax.psum(jnp.where(is_in_shard, target_logit, 0), axis)
     logits = logits.astype(jnp.float32)
-    if axis or options.vocab_size < _rows(head):
-        logits = jnp.where(columns < options.vocab_size, logits, -1e30)
+    if axis or options.vocab_size < _row_count(head):
+        logits = jnp.where(ids < options.vocab_size, logits, -1e30)
 
     # Any shift leaves the softmax as it is. The largest logit is safe, but takes a pass to find.
-    shift = picked if options.single_pass else jax.lax.pmax(logits.max(1, keepdims=True), axis)
+    shift = (
+        target_logit if options.single_pass else jax.lax.pmax(logits.max(1, keepdims=True), axis)
+    )
     exponentials = jnp.where(is_scored, jnp.exp(logits - shift), 0)
-    total = jnp.where(is_scored, jax.lax.psum(exponentials.sum(1, keepdims=True), axis), 1)
-    losses = jnp.log(total) + (shift - picked)
-    loss = jnp.sum(jnp.where(total > LARGEST_TOTAL, jnp.inf, losses), where=is_here)
+    sum_exp = jnp.where(is_scored, jax.lax.psum(exponentials.sum(1, keepdims=True), axis), 1)
+    losses = jnp.log(sum_exp) + (shift - target_logit)
+    loss = jnp.sum(jnp.where(sum_exp > MAX_SUM_EXP, jnp.inf, losses), where=is_in_shard)
 
     if options.single_pass:  # Written in place, where the target's exponential is 1.
         entries = exponentials.astype(jnp.bfloat16).at[at_target]
-        corrected = (1 - total).astype(jnp.bfloat16)
+        corrected = (1 - sum_exp).astype(jnp.bfloat16)
         d_logits = entries.set(corrected, mode="drop", wrap_negative_indices=False)
     else:
-        d_logits = exponentials - jnp.where(columns == targets, total, 0)
+        d_logits = exponentials - jnp.where(ids == targets, sum_exp, 0)
     if options.smoothing:
-        moved = (columns == targets) - (columns < options.vocab_size) / options.vocab_size
+        one_hot = ids == targets
+        uniform = (ids < options.vocab_size) / options.vocab_size
+        moved = one_hot - uniform  # Smoothing takes this much from the target distribution.
         moved = jnp.where(is_scored, options.smoothing * moved, 0)
-        loss += jnp.sum(moved * (logits - shift - jnp.log(total)))
-        d_logits += total * moved
-    return loss, d_logits, 1 / total
+        loss += jnp.sum(moved * (logits - shift - jnp.log(sum_exp)))
+        d_logits += sum_exp * moved
+    return loss, d_logits, 1 / sum_exp
 
 
-def _rows(head: Any) -> int:
-    """Of a plain or a quantized head."""
+def _row_count(head: Any) -> int:
+    """The head may be an array, or quantized."""
     return len(jax.tree.leaves(head)[0])
 
 
 def _first_id(head: Head, options: LossOptions) -> Array | int:
     axis = options.vocabulary_axis
-    return jax.lax.axis_index(axis) * _rows(head) if axis else 0
+    return jax.lax.axis_index(axis) * _row_count(head) if axis else 0
 
 
-def own_ids(head: Head, options: LossOptions) -> Int[Array, " padded_vocabulary"]:
+def shard_token_ids(head: Head, options: LossOptions) -> Int[Array, " padded_vocabulary"]:
     """The token ids of this device's rows of the head."""
-    return _first_id(head, options) + jnp.arange(_rows(head))
+    return _first_id(head, options) + jnp.arange(_row_count(head))
 
 
 def in_chunks(
     hidden: Hidden, head: Head, targets: Targets, options: LossOptions
 ) -> tuple[Float[Array, "chunks tokens width"], Int[Array, "chunks tokens"]]:
     """The tokens in equal chunks whose logits fit `options`, padded with unscored ones."""
-    fewest = min(len(hidden), -(-len(hidden) * _rows(head) // options.logits_per_chunk))
+    logit_count = len(hidden) * _row_count(head)
+    fewest = min(len(hidden), math.ceil(logit_count / options.logits_per_chunk))
     # A count that divides the tokens needs no padding, and keeps the matmuls' tiles full.
     chunks = next((n for n in range(fewest, 2 * fewest) if len(hidden) % n == 0), fewest)
     padding = -len(hidden) % chunks
@@ -162,23 +177,24 @@ def in_chunks(
 
 
 def _over_chunks(
-    add: Callable[..., Any],
+    accumulate: Callable[..., Any],
     start: Any,
     hidden: Hidden,
     head: Head,
     targets: Targets,
     options: LossOptions,
 ) -> Any:
-    """Scan `add` over the chunks. `is_sparse` skips those with no scored token."""
+    """Scan `accumulate` over the chunks. `is_sparse` skips those with no scored token."""
 
-    def add_if_scored(sums: Any, chunk: tuple[Hidden, Targets]) -> Any:
-        def skip(sums: Any, chunk: tuple[Hidden, Targets]) -> Any:
-            return sums, jax.tree.map(jnp.zeros_like, jax.eval_shape(add, sums, chunk)[1])
+    def accumulate_if_scored(sums: Any, chunk: Chunk) -> Any:
+        def skip(sums: Any, chunk: Chunk) -> Any:
+            return sums, jax.tree.map(jnp.zeros_like, jax.eval_shape(accumulate, sums, chunk)[1])
 
-        return jax.lax.cond(chunk[1][0] != UNSCORED, add, skip, sums, chunk)
+        _, chunk_targets = chunk  # Scored tokens come first, so the first one decides.
+        return jax.lax.cond(chunk_targets[0] != UNSCORED, accumulate, skip, sums, chunk)
 
     return jax.lax.scan(
-        add_if_scored if options.is_sparse else add,
+        accumulate_if_scored if options.is_sparse else accumulate,
         start,
         in_chunks(hidden, head, targets, options),
     )

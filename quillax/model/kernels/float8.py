@@ -13,7 +13,8 @@ class _Scaled(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, dtype: jax.typing.DTypeLike) -> "_Scaled":
-        x, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
+        x = x.astype(jnp.float32)
+        largest = float(jnp.finfo(dtype).max)
         # Rounded now, since it is applied in bfloat16.
         scale = (jnp.maximum(jnp.abs(x).max(), 1e-30) / largest).astype(jnp.bfloat16)
         scaled = x * (1 / scale.astype(jnp.float32))
@@ -21,17 +22,17 @@ class _Scaled(NamedTuple):
 
 
 def _matmul(spec: str, a: _Scaled, b: _Scaled, precision: str | None = None) -> Array:
-    # XLA turns a matmul of two widened, scaled operands into one float8 cuBLASLt call.
+    # XLA turns a matmul of two upcast, scaled operands into one float8 cuBLASLt call.
     left, right = (each.values.astype(jnp.bfloat16) * each.scale for each in (a, b))
     return jnp.einsum(spec, left, right, precision=precision)
 
 
 def linear(x: Float[Array, "m k"], weight: Float[Array, "n k"]) -> Float[Array, "m n"]:
-    return _differentiable(x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16))
+    return _linear_bfloat16(x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16))
 
 
 @jax.custom_vjp
-def _differentiable(x: Array, weight: Array) -> Array:
+def _linear_bfloat16(x: Array, weight: Array) -> Array:
     return _forward(x, weight)[0]
 
 
@@ -42,8 +43,9 @@ def _forward(x: Array, weight: Array) -> tuple[Array, tuple[_Scaled, _Scaled]]:
 
 def _backward(saved: tuple[_Scaled, _Scaled], gradient: Array) -> tuple[Array, Array]:
     # Gradients need range more than they need digits.
-    (x, weight), dy = saved, _Scaled.of(gradient, jnp.float8_e5m2)
+    x, weight = saved
+    dy = _Scaled.of(gradient, jnp.float8_e5m2)
     return _matmul("mn,nk->mk", dy, weight), _matmul("mn,mk->nk", dy, x, "highest")
 
 
-_differentiable.defvjp(_forward, _backward)
+_linear_bfloat16.defvjp(_forward, _backward)

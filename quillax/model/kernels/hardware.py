@@ -4,22 +4,32 @@ import contextlib
 import functools
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 
 from quillax.config import Precision
 from quillax.errors import InputError, suggest
 
-# Part of JAX's name for it, platform, GiB of memory, and the maker's dense bfloat16 TFLOP/s.
+
+class _Datasheet(NamedTuple):
+    kind: str
+    """A substring of JAX's `device_kind`."""
+    platform: str
+    gibibytes: int
+    teraflops: int
+    """The maker's figure for dense bfloat16."""
+
+
 _KNOWN = {
-    "a100": ("A100", "gpu", 80, 312),
-    "h100-pcie": ("H100 PCIe", "gpu", 80, 756),
-    "h100": ("H100", "gpu", 80, 989),
-    "h200": ("H200", "gpu", 140, 989),
-    "tpu-v4": ("TPU v4", "tpu", 32, 275),
-    "tpu-v5e": ("TPU v5 lite", "tpu", 16, 197),
-    "tpu-v5p": ("TPU v5", "tpu", 95, 459),
-    "tpu-v6e": ("TPU v6 lite", "tpu", 32, 918),
+    "a100": _Datasheet("A100", "gpu", 80, 312),
+    "h100-pcie": _Datasheet("H100 PCIe", "gpu", 80, 756),
+    "h100": _Datasheet("H100", "gpu", 80, 989),
+    "h200": _Datasheet("H200", "gpu", 140, 989),
+    "tpu-v4": _Datasheet("TPU v4", "tpu", 32, 275),
+    "tpu-v5e": _Datasheet("TPU v5 lite", "tpu", 16, 197),
+    "tpu-v5p": _Datasheet("TPU v5", "tpu", 95, 459),
+    "tpu-v6e": _Datasheet("TPU v6 lite", "tpu", 32, 918),
 }
 
 
@@ -60,14 +70,15 @@ class Device:
         return cls(name, platform, memory, teraflops * 1e12, has_cudnn=platform == "gpu")
 
     @classmethod
-    def at_hand(cls) -> "Device":
+    def current(cls) -> "Device":
+        """This process's first device."""
         device = jax.local_devices()[0]
         if device.platform == "cpu":
             memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
             has_bfloat16 = "avx512_bf16" in _cpu_flags()
             return cls("cpu", "cpu", memory // jax.local_device_count(), None, has_bfloat16)
         kind = device.device_kind
-        peaks = (teraflops * 1e12 for known, *_, teraflops in _KNOWN.values() if known in kind)
+        peaks = (known.teraflops * 1e12 for known in _KNOWN.values() if known.kind in kind)
         is_nvidia = "cuda" in device.client.platform_version.lower()
         is_ampere_or_later = is_nvidia and float(device.compute_capability) >= 8
         memory = (device.memory_stats() or {}).get("bytes_limit", 2**34)

@@ -26,12 +26,12 @@ class Quantized(NamedTuple):
     scales: Float[Array, " rows"]
 
 
-def _hadamard(channels: int, library: ModuleType) -> Float[Array, "block block"]:
-    """The rotation of one block. `library` is `np` for a constant, or `jnp` to compute it."""
+def _hadamard(channels: int, xp: ModuleType) -> Float[Array, "block block"]:
+    """The rotation of one block. `xp` is `np` for a constant, or `jnp` to compute it."""
     size = math.gcd(BLOCK, channels)
-    index = library.arange(size)
-    is_negative = library.bitwise_count(index[:, None] & index) % 2
-    return library.where(is_negative, -(size**-0.5), size**-0.5).astype(np.float32)
+    index = xp.arange(size)
+    is_negative = xp.bitwise_count(index[:, None] & index) % 2
+    return xp.where(is_negative, -(size**-0.5), size**-0.5).astype(np.float32)
 
 
 def quantized(matrix: Float[Array, "rows inputs"]) -> Quantized:
@@ -50,7 +50,7 @@ def weight_only_linear(
     # once for the queries, keys and values.
     hadamard = _hadamard(x.shape[1], jnp)
     rotated = jnp.sum(x.reshape(-1, 1, len(hadamard)) * hadamard, axis=2).reshape(x.shape)
-    return matmul.bfloat16(rotated, weight.values, result=jnp.float32) * weight.scales
+    return matmul.bfloat16(rotated, weight.values, result_dtype=jnp.float32) * weight.scales
 
 
 def linear(

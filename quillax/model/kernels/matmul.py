@@ -26,10 +26,10 @@ def einsum(spec: str, a: Array, b: Array, matmul: Matmul) -> Array:
 
 
 def _matmul(
-    a: Array, b: Array, form: Form, result: jax.typing.DTypeLike, precision: str | None = None
+    a: Array, b: Array, form: Form, result_dtype: jax.typing.DTypeLike, precision: str | None = None
 ) -> Array:
     spec = "...{},...{}->...mn".format(*form.split(","))
-    return jnp.einsum(spec, a, b, preferred_element_type=result, precision=precision)
+    return jnp.einsum(spec, a, b, preferred_element_type=result_dtype, precision=precision)
 
 
 def float32(a: Array, b: Array, form: Form = "mk,nk") -> Array:
@@ -40,7 +40,8 @@ def float32(a: Array, b: Array, form: Form = "mk,nk") -> Array:
 def float32_on_cpu(a: Array, b: Array, form: Form = "mk,nk") -> Array:
     """A CPU never rounds, and asking for the highest precision halves its speed on one row."""
     a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-    if form != "mk,nk" or a.ndim > 2 or not len(a) <= FEW_ROWS < len(b):
+    is_skinny = form == "mk,nk" and a.ndim <= 2 and len(a) <= FEW_ROWS < len(b)
+    if not is_skinny:
         return _matmul(a, b, form, jnp.float32)
     # XLA repacks the right operand on every call, so the weights go on the left. A single column
     # would take a slower kernel.
@@ -48,31 +49,31 @@ def float32_on_cpu(a: Array, b: Array, form: Form = "mk,nk") -> Array:
     return jax.lax.optimization_barrier(b @ columns).T[: len(a)]
 
 
-def streamed(a: Array, b: Array) -> Array:
+def matvec_on_cpu(a: Array, b: Array) -> Array:
     """`a @ b.T` for one row on a CPU, in float32.
 
     XLA's matmul repacks `b` on every call. With the options for decoding, this is instead one loop
-    that reads each weight once, and widens it in a register.
+    that reads each weight once, and converts it in a register.
     """
-    # Tied to `a`, or the widening would be moved out of the decoding loop.
+    # One barrier holds both, or XLA would hoist the conversion of `b` out of the decoding loop.
     a, b = jax.lax.optimization_barrier((a.astype(jnp.float32), b))
     return jax.lax.optimization_barrier(jnp.sum(b.astype(jnp.float32) * a, axis=1))[None]
 
 
-def in_cache_type(a: Array, cache: Array, form: Form = "mk,nk") -> Array:
+def in_cache_dtype(a: Array, cache: Array, form: Form = "mk,nk") -> Array:
     """A matmul in the KV cache's own type, since the cache is too large to convert at each step."""
     a = jax.lax.optimization_barrier(a.astype(cache.dtype))
     return _matmul(a, cache, form, jnp.float32, "highest" if a.dtype == jnp.float32 else None)
 
 
-def integers(a: Array, b: Array) -> Array:
+def int8(a: Array, b: Array) -> Array:
     return _matmul(a, b, "mk,nk", jnp.int32)
 
 
 def bfloat16(
-    a: Array, b: Array, form: Form = "mk,nk", result: jax.typing.DTypeLike = jnp.bfloat16
+    a: Array, b: Array, form: Form = "mk,nk", result_dtype: jax.typing.DTypeLike = jnp.bfloat16
 ) -> Array:
-    return _matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), form, result)
+    return _matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), form, result_dtype)
 
 
 def bfloat16_on_cpu(a: Array, b: Array, form: Form = "mk,nk") -> Array:
@@ -99,14 +100,15 @@ def _bfloat16_to_float32_backward(
 ) -> tuple[Array, Array]:
     # Autodiff would make both of these float32 matmuls, and so would XLA if an operand were
     # transposed first.
-    (a, b, like_b), dy = saved, dy.astype(jnp.bfloat16)
+    a, b, b_dtype_carrier = saved
+    dy = dy.astype(jnp.bfloat16)
     if form == "mk,nk":
         da, db = _cpu_matmul(dy, b, "mk,kn"), _cpu_matmul(dy, a, "km,kn")
     elif form == "mk,kn":
         da, db = _cpu_matmul(dy, b, "mk,nk"), _cpu_matmul(a, dy, "km,kn")
     else:
         da, db = _cpu_matmul(b, dy, "mk,nk"), _cpu_matmul(a, dy, "mk,kn")
-    return da, db.astype(like_b.dtype)
+    return da, db.astype(b_dtype_carrier.dtype)
 
 
 _bfloat16_to_float32.defvjp(_bfloat16_to_float32_forward, _bfloat16_to_float32_backward)

@@ -15,9 +15,12 @@ from quillax.common.files import cache_folder
 from quillax.errors import InputError
 
 COMPILE_CACHE_BYTES = 2**31
-PROGRAMS_KEPT = 16
+JIT_CACHE_SIZE = 16
 """Jitted functions of each kind that stay cached, so that a sweep traces each shape once."""
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 @functools.cache
@@ -71,7 +74,7 @@ def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if libc_ver()[0] == "glibc" else None
 
 
-def refuse_idle_gpu() -> None:
+def refuse_cpu_fallback() -> None:
     """JAX falls back to the CPU, with a warning that is easy to miss."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if jax.config.values["jax_platforms"] or is_hidden or jax.default_backend() != "cpu":

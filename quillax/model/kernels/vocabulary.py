@@ -11,7 +11,7 @@ from quillax import sharding
 from quillax.batch import UNSCORED
 from quillax.model.kernels import cross_entropy
 from quillax.model.kernels.cross_entropy import Head, LossOptions
-from quillax.model.kernels.log_probabilities import partial_terms
+from quillax.model.kernels.log_probabilities import target_logit_and_logsumexp
 from quillax.sharding import AnyMesh
 
 Hidden = Float[Array, "batch sequence width"]
@@ -48,6 +48,7 @@ def summed_cross_entropy(
         if options.is_sparse:
             scored_first = jnp.argsort(targets == UNSCORED)
             hidden, targets = hidden[scored_first], targets[scored_first]
+        # One sum for each shard of the batch, the sequence and the vocabulary.
         return cross_entropy.chunked(hidden, head, targets, options).reshape(1, 1, 1)
 
     return _per_shard(total, mesh)(hidden, head, targets).sum()
@@ -58,7 +59,7 @@ def log_probabilities(
 ) -> Float[Array, "batch sequence"]:
     def terms(hidden: Array, head: Array, targets: Array) -> tuple[Array, ...]:
         tokens = hidden.reshape(-1, hidden.shape[-1])
-        found = partial_terms(tokens, head, targets.ravel(), options)
+        found = target_logit_and_logsumexp(tokens, head, targets.ravel(), options)
         return tuple(term.reshape(*targets.shape, 1) for term in found)
 
     picked, normalisers = _per_shard(terms, mesh)(hidden, head, targets)

@@ -38,7 +38,7 @@ def _cpu_options(*, tiny: bool, once: bool, decodes: bool) -> Options:
         "xla_cpu_prefer_vector_width": 512,  # Or the widest that there is.
     }
     if decodes:
-        # Reductions then fuse with their operands, as `matmul.streamed` needs.
+        # Reductions then fuse with their operands, as `matmul.matvec_on_cpu` needs.
         options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     elif tiny:

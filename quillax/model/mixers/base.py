@@ -86,21 +86,21 @@ class Mixer(Part):
         if state is None:
             state = self.init_state(len(jax.tree.leaves(inputs)[0]), 0, "float32")
 
-        def choose(rows: Array, chosen: State, otherwise: State) -> State:
+        def select_rows(condition: Array, chosen: State, otherwise: State) -> State:
             def where(a: Array, b: Array) -> Array:
-                return jnp.where(jnp.expand_dims(rows, range(1, a.ndim)), a, b).astype(a.dtype)
+                return jnp.where(jnp.expand_dims(condition, range(1, a.ndim)), a, b).astype(a.dtype)
 
             return jax.tree.map(where, chosen, otherwise)
 
-        def advance(before: State, token: PyTree[Array]) -> tuple[State, PyTree[Array]]:
+        def scan_step(before: State, token: PyTree[Array]) -> tuple[State, PyTree[Array]]:
             value, starts, is_padding = token
-            before = choose(starts, jax.tree.map(jnp.zeros_like, before), before)
+            before = select_rows(starts, jax.tree.map(jnp.zeros_like, before), before)
             after, output = step(before, value)
-            return choose(is_padding, before, after), output
+            return select_rows(is_padding, before, after), output
 
         def swap_batch_and_time(tree: PyTree[Array]) -> PyTree[Array]:
             return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
 
         tokens = swap_batch_and_time((inputs, context.starts, context.is_padding))
-        state, outputs = jax.lax.scan(advance, state, tokens)
+        state, outputs = jax.lax.scan(scan_step, state, tokens)
         return swap_batch_and_time(outputs), state

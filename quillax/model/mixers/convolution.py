@@ -10,7 +10,7 @@ from quillax.model.layers import HiddenStates
 from quillax.model.mixers.base import Context, Mixer
 
 History = Float[Array, "batch taps-1 width"]
-"""The convolution's latest inputs, oldest first."""
+"""The convolution's history_indices inputs, oldest first."""
 
 
 class ShortConvolution(Mixer):
@@ -46,21 +46,23 @@ def causal_convolution(
     x: HiddenStates, filters: Float[Array, "width taps"], context: Context, history: History | None
 ) -> tuple[HiddenStates, History]:
     """y[t] = sum over i of filters[:, -1 - i] * x[t - i], for each channel, within a sequence."""
-    (batch, length, width), reach = x.shape, filters.shape[1] - 1
+    batch, length, width = x.shape
+    history_length = filters.shape[1] - 1
     if history is None:
-        history = jnp.zeros((batch, reach, width), x.dtype)
+        history = jnp.zeros((batch, history_length, width), x.dtype)
     inputs = jnp.concatenate([history, x], axis=1)
     # Number the row's sequences. The history belongs to 0, which the row may continue.
-    sequence = jnp.cumsum(context.starts, axis=1)[..., None]
-    input_sequence = jnp.pad(sequence, ((0, 0), (reach, 0), (0, 0)))
+    segments = jnp.cumsum(context.starts, axis=1)[..., None]
+    input_segments = jnp.pad(segments, ((0, 0), (history_length, 0), (0, 0)))
 
     y = jnp.zeros(x.shape)
-    for tap in range(reach + 1):
+    for tap in range(history_length + 1):
         shifted = slice(tap, tap + length)
-        is_same_sequence = input_sequence[:, shifted] == sequence
+        is_same_sequence = input_segments[:, shifted] == segments
         y += filters[:, tap] * jnp.where(is_same_sequence, inputs[:, shifted], 0)
 
+    # The new history is the last inputs before any padding, less those of earlier sequences.
     real_tokens = jnp.sum(~context.is_padding, axis=1)
-    latest = (real_tokens[:, None] + jnp.arange(reach))[..., None]
-    of_last_sequence = jnp.where(input_sequence == sequence[:, -1:], inputs, 0)
-    return y.astype(x.dtype), jnp.take_along_axis(of_last_sequence, latest, axis=1)
+    history_indices = (real_tokens[:, None] + jnp.arange(history_length))[..., None]
+    last_segment_inputs = jnp.where(input_segments == segments[:, -1:], inputs, 0)
+    return y.astype(x.dtype), jnp.take_along_axis(last_segment_inputs, history_indices, axis=1)
