@@ -22,10 +22,10 @@ from quillax.evaluate import tasks
 from quillax.evaluate.bleu import Bleu, bleu
 from quillax.evaluate.carrying import score_with_cache
 from quillax.evaluate.embeddings import embed_texts
-from quillax.evaluate.likelihood import Likelihood, Likelihoods
+from quillax.evaluate.likelihood import Likelihood, LikelihoodScorer
 from quillax.evaluate.options import BleuOptions, TaskOptions
 from quillax.evaluate.perplexity import Score, Scorer, window_sizes
-from quillax.evaluate.predictions import Candidate, likeliest, padded, with_masks
+from quillax.evaluate.predictions import Candidate, encode_with_masks, padded_row, top_candidates
 from quillax.evaluate.task_files import read_questions
 from quillax.generate import beams
 from quillax.generate.engine import Engine
@@ -38,7 +38,7 @@ from quillax.interop.stored import open_model
 from quillax.model import Params
 from quillax.model.inference import for_inference, inference_kernels
 from quillax.model.kernels.runtime import enable_compile_cache
-from quillax.tokenizers.imported_tokenizer import published, without_generation_config
+from quillax.tokenizers.imported_tokenizer import hub_metadata, without_generation_config
 from quillax.tokenizers.tokenizer import MASK
 
 Prompt = str | Sequence[int]
@@ -54,9 +54,9 @@ def load(
 ) -> "LanguageModel":
     """A run's newest checkpoint, a Hugging Face folder, or `hf:OWNER/NAME`.
 
-    `tensor` devices split it; by default, the fewest that hold it. A run's plug-in block is
-    imported only if `allow_plugin` names it. Without `generation_config`, a Hugging Face model's
-    own generation settings are set aside.
+    `tensor` is the tensor-parallel size: by default, the fewest devices that hold the model. A
+    run's plug-in block is imported only if `allow_plugin` names it. Without `generation_config`,
+    a Hugging Face model's own generation settings are ignored.
     """
     loaded = LanguageModel(
         model, precision, tensor, allow_plugin, generation_config=generation_config
@@ -66,7 +66,7 @@ def load(
 
 
 class LanguageModel:
-    """Made directly, it reads its weights on first use, so a bad request fails before any work."""
+    """Unlike `load`, this reads the weights on first use, so a bad request fails before that."""
 
     def __init__(
         self,
@@ -87,10 +87,11 @@ class LanguageModel:
             if str(location).startswith("hf:")
             else as_path(location).resolve().name
         )
-        self._shape, self.context = stored.config.model, stored.config.model.context
+        self._model_config = stored.config.model
+        self.context = stored.config.model.context
         self.model = stored.model(inference_kernels(stored.model(), precision, tensor))
-        self._scorer = functools.cache(functools.partial(Scorer, self.model, self.tokenizer))
-        self._likelihoods = Likelihoods(self.model)
+        self._scorer_for = functools.cache(functools.partial(Scorer, self.model, self.tokenizer))
+        self._likelihoods = LikelihoodScorer(self.model)
         self._logits = self.model.kernels.jit(self._forward)
 
     @functools.cached_property
@@ -102,7 +103,7 @@ class LanguageModel:
 
     @functools.cached_property
     def engine(self) -> Engine:
-        self._shape.require("Generation", "decoder", "encoder-decoder")
+        self._model_config.require("Generation", "decoder", "encoder-decoder")
         return Engine(Programs(self.model, self.tokenizer, self.params))
 
     @property
@@ -115,29 +116,30 @@ class LanguageModel:
 
         An encoder gives each token's own. An encoder-decoder needs the `source`'s ids too.
         """
-        rows = [self.prompt_ids(list(ids), limited=False)]
-        if self._shape.has_source != (source is not None):
+        ids = self.prompt_ids(list(ids), limited=False)
+        if self._model_config.has_source != (source is not None):
             raise InputError("logits takes a source for an encoder-decoder, and for no other.")
-        rows += [] if source is None else [self.prompt_ids(list(source), limited=False)]
-        tokens = padded(self._shape, *rows)
+        if source is not None:
+            source = self.prompt_ids(list(source), limited=False)
+        tokens = padded_row(self._model_config, ids, source)
         return np.array(self._logits(self.params, tokens))[: len(ids)]
 
     def next_tokens(self, prompt: Prompt, top: int = 10, temperature: float = 1) -> list[Candidate]:
         """The `top` likeliest tokens after a prompt, with the probabilities that sampling uses."""
-        self._shape.require("A next token", "decoder")
+        self._model_config.require("A next token", "decoder")
         ids = self.prompt_ids(prompt) or [self.tokenizer.end_of_text]
-        return likeliest(self.tokenizer, self.logits(ids)[-1], top, temperature)
+        return top_candidates(self.tokenizer, self.logits(ids)[-1], top, temperature)
 
     def fill(self, text: str, top: int = 5, mask: str = MASK) -> list[list[Candidate]]:
         """An encoder's `top` likeliest tokens for each `mask` in the text."""
-        self._shape.require("fill", "encoder")
-        ids = with_masks(self.tokenizer, text, mask)
+        self._model_config.require("fill", "encoder")
+        ids = encode_with_masks(self.tokenizer, text, mask)
         logits = self.logits(ids)[np.equal(ids, self.tokenizer.mask_id)]
-        return [likeliest(self.tokenizer, each, top) for each in logits]
+        return [top_candidates(self.tokenizer, each, top) for each in logits]
 
     def embed(self, texts: str | Iterable[Prompt]) -> np.ndarray:
         """The mean of each text's final hidden states, at unit length: [texts, width]."""
-        self._shape.require("embed", "encoder", "decoder")
+        self._model_config.require("embed", "encoder", "decoder")
         given = enumerate([texts] if isinstance(texts, str) else texts, 1)
         ids = [self.prompt_ids(text, f"Text {n:,}", limited=False) for n, text in given]
         return embed_texts(self.model, self.params, ids)
@@ -148,10 +150,9 @@ class LanguageModel:
 
     def completions(self, prompts: str | Iterable[Prompt], **options: Any) -> Iterator[Completion]:
         """As `generate`, but each comes as soon as it can. An iterator is read as it is needed."""
-        sampling, prompts = (
-            self.sampling(options),
-            [prompts] if isinstance(prompts, str) else prompts,
-        )
+        sampling = self.sampling(options)
+        if isinstance(prompts, str):
+            prompts = [prompts]
         is_one = isinstance(prompts, Sequence) and len(prompts) == 1
         requests = (
             (self.prompt_ids(prompt, "The prompt" if is_one else f"Prompt {number:,}"), sampling)
@@ -190,14 +191,16 @@ class LanguageModel:
 
     def complete(self, requests: Iterable[tuple[list[int], Sampling]]) -> Iterator[Completion]:
         """Completions of `prompt_ids`, in order, each with its own settings."""
-        for searches, same in itertools.groupby(requests, lambda request: bool(request[1].beams)):
-            if searches:
-                jobs = (Job(self.tokenizer, self._shape, *request) for request in same)
+        for uses_beams, group in itertools.groupby(
+            requests, lambda request: bool(request[1].beams)
+        ):
+            if uses_beams:
+                jobs = (Job(self.tokenizer, self._model_config, *request) for request in group)
                 yield from beams.search(self.engine.programs, jobs)
                 continue
             jobs = (
-                Job(self.tokenizer, self._shape, ids, sampling, index)
-                for ids, sampling in same
+                Job(self.tokenizer, self._model_config, ids, sampling, index)
+                for ids, sampling in group
                 for index in range(sampling.n)
             )
             yield from (job.completion() for job in self.engine.in_order(jobs))
@@ -210,18 +213,21 @@ class LanguageModel:
     def prompt_ids(
         self, prompt: Prompt, name: str = "The prompt", *, limited: bool = True
     ) -> list[int]:
-        """Text gets any start and end tokens that the tokenizer adds. Ids are only checked."""
+        """Text gets any start and end tokens that the tokenizer adds. Ids are only checked.
+
+        If `limited`, a prompt that exceeds the context is refused.
+        """
         size = self.model.vocab_size
         if isinstance(prompt, str):
             ids = self.tokenizer.encode(prompt)
-            if self._shape.architecture == "decoder":
-                ids = [*self.tokenizer.usage.start_ids, *ids, *published(self.tokenizer).end_ids]
+            if self._model_config.architecture == "decoder":
+                ids = [*self.tokenizer.usage.start_ids, *ids, *hub_metadata(self.tokenizer).end_ids]
         elif isinstance(prompt, list | tuple | np.ndarray) and all(_is_id(x, size) for x in prompt):
             ids = prompt if isinstance(prompt, ChatPrompt) else list(map(int, prompt))
         else:
             raise InputError(f"{name} must be text, or a list of token ids from 0 to {size - 1:,}.")
         if limited:
-            check_prompt(ids, self._shape, name)
+            check_prompt(ids, self._model_config, name)
         return ids
 
     def chat_ids(
@@ -232,12 +238,12 @@ class LanguageModel:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The prompt for the assistant's next turn. The template gets `chat_template_kwargs`."""
-        self._shape.require("A chat", "decoder")
+        self._model_config.require("A chat", "decoder")
         ids = chat_template.chat_ids(
-            self.tokenizer, chat_template.checked(messages), variables=chat_template_kwargs
+            self.tokenizer, chat_template.checked_messages(messages), variables=chat_template_kwargs
         )
         if limited:
-            check_prompt(ids, self._shape, "The conversation")
+            check_prompt(ids, self._model_config, "The conversation")
         return ChatPrompt(ids)
 
     def evaluate(
@@ -258,16 +264,18 @@ class LanguageModel:
         """
         if carry and stride is not None:
             raise InputError("carry gives every token a full context, so it takes no stride.")
-        context, stride = window_sizes(self._shape, context, stride)
+        context, stride = window_sizes(self._model_config, context, stride)
         keys = {"paths": data, "text_key": text_key, "encoding": encoding, "targets": targets}
-        reading = DataConfig.from_keys(keys | {"special_tokens": special_tokens})
-        tokens, context = open_for_scoring(reading, self._shape, self.tokenizer, context)
+        data_config = DataConfig.from_keys(keys | {"special_tokens": special_tokens})
+        tokens, context = open_for_scoring(data_config, self._model_config, self.tokenizer, context)
         with progress("scoring", getattr(tokens, "targets", len(tokens))) as report:
             if carry:
                 return score_with_cache(
                     self.model, self.tokenizer, self.params, tokens, context, report
                 )
-            return self._scorer(context).score(self.params, tokens, min(stride, context), report)
+            return self._scorer_for(context).score(
+                self.params, tokens, min(stride, context), report
+            )
 
     def evaluate_bleu(
         self,
@@ -278,19 +286,21 @@ class LanguageModel:
         **options: Any,
     ) -> Bleu:
         """How near the outputs are to pairs' targets. The options are those of `BleuOptions`."""
-        self._shape.require("BLEU", "encoder-decoder")
-        reading = DataConfig.from_keys({"paths": data, "encoding": encoding, "targets": targets})
-        return bleu(self.completions, reading, BleuOptions.from_keys(options), self.context)
+        self._model_config.require("BLEU", "encoder-decoder")
+        data_config = DataConfig.from_keys(
+            {"paths": data, "encoding": encoding, "targets": targets}
+        )
+        return bleu(self.completions, data_config, BleuOptions.from_keys(options), self.context)
 
     def evaluate_task(self, task: PathLike, **options: Any) -> tasks.TaskScore:
         """Accuracy on a file of questions. The options are those of `TaskOptions`."""
-        asking, questions = TaskOptions.from_keys(options), read_questions(task)
-        pool = read_questions(asking.shots_from) if asking.shots_from else questions
-        return tasks.score_task(tasks.with_shots(questions, pool, asking), self.likelihoods)
+        task_options, questions = TaskOptions.from_keys(options), read_questions(task)
+        pool = read_questions(task_options.shots_from) if task_options.shots_from else questions
+        return tasks.score_task(tasks.with_shots(questions, pool, task_options), self.likelihoods)
 
     def likelihoods(self, pairs: Sequence[tuple[Prompt, Prompt]]) -> list[Likelihood]:
-        """The log-probability of each ending after its prompt, and whether it is the greedy one."""
-        self._shape.require("Scoring an ending", "decoder")
+        """Each continuation's log-probability after its prompt, and whether it is greedy."""
+        self._model_config.require("Scoring an ending", "decoder")
         encoded = [self._encoded_pair(prompt, ending) for prompt, ending in pairs]
         with progress("scoring", max(1, len(pairs))) as report:
             return self._likelihoods(self.params, encoded, report)
@@ -308,7 +318,7 @@ class LanguageModel:
 
     def _streamed(self, ids: list[int], sampling: Sampling) -> Iterator[str]:
         updates = collections.deque[Update]()
-        job = Job(self.tokenizer, self._shape, ids, sampling, listener=updates.append)
+        job = Job(self.tokenizer, self._model_config, ids, sampling, listener=updates.append)
         self.engine.waiting.append(job)
         try:
             while True:
@@ -327,5 +337,5 @@ class LanguageModel:
 
 def _is_id(value: Any, size: int) -> bool:
     is_array = isinstance(value, np.generic | jax.Array) and value.ndim == 0
-    is_whole = type(value) is int or (is_array and value.dtype.kind in "iu")
-    return is_whole and 0 <= value < size
+    is_integer = type(value) is int or (is_array and value.dtype.kind in "iu")
+    return is_integer and 0 <= value < size

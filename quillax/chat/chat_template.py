@@ -25,8 +25,9 @@ _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _MAX_NESTING = 32
 _SET_BY_US = {"messages", "add_generation_prompt", "continue_final_message", "tools", "documents"}
 
-# Half of a surrogate pair, which no cleaned text holds. The text is cut here before encoding.
-CUT = "\udfff"
+# Goes inside any special token that a message spells out. Rendered text is split here before it is
+# encoded, so that token stays text. It is a lone surrogate, which no cleaned text holds.
+TOKEN_BREAK = "\udfff"
 
 _TEMPLATE = (
     "{{ START }}{% for message in messages %}"
@@ -37,7 +38,7 @@ _TEMPLATE = (
 _DEFAULT_LINE = string.Template(
     "{# Default #}{% if $key is not defined %}{% set $key = $value %}{% endif %}\n"
 )
-_DEFAULT = re.compile(r"(?m)^(\{# Default #\}\{% if (\w+) is not defined %\}.*\n)")
+_DEFAULT_LINE_PATTERN = re.compile(r"(?m)^(\{# Default #\}\{% if (\w+) is not defined %\}.*\n)")
 
 
 def with_template(tokenizer: Tokenizer, *, trains_embeddings: bool = True) -> Tokenizer:
@@ -64,17 +65,19 @@ def with_defaults(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Tokeniz
     They are written into the template, so that an export has them too.
     """
     template = Template(tokenizer)
-    lines = {key: line for line, key in _DEFAULT.findall(template.source)}
+    lines = {key: line for line, key in _DEFAULT_LINE_PATTERN.findall(template.source)}
     for key, value in template.escaped(variables).items():
         if key.isidentifier() and key in template.source:
             lines[key] = _DEFAULT_LINE.substitute(key=key, value=repr(value))
-    source = "".join(lines.values()) + _DEFAULT.sub("", template.source)
+    source = "".join(lines.values()) + _DEFAULT_LINE_PATTERN.sub("", template.source)
     return tokenizer.used_with(chat_template=source)
 
 
 def has_default(tokenizer: Tokenizer, variable: str) -> bool:
     """Whether `with_defaults` has given the variable a value."""
-    return any(key == variable for _, key in _DEFAULT.findall(Template(tokenizer).source))
+    return any(
+        key == variable for _, key in _DEFAULT_LINE_PATTERN.findall(Template(tokenizer).source)
+    )
 
 
 def checked_variables(given: Any) -> dict[str, Any]:
@@ -87,14 +90,14 @@ def checked_variables(given: Any) -> dict[str, Any]:
     return variables
 
 
-def checked(messages: Any) -> list[dict[str, Any]]:
+def checked_messages(messages: Any) -> list[dict[str, Any]]:
     """Messages in OpenAI's layout, each with a known role and with its content as one text."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError('messages must be a list of {"role": ..., "content": ...}, and not empty.')
-    return [_checked(message, number) for number, message in enumerate(messages, 1)]
+    return [_checked_message(message, number) for number, message in enumerate(messages, 1)]
 
 
-def _checked(message: Any, number: int) -> dict[str, Any]:
+def _checked_message(message: Any, number: int) -> dict[str, Any]:
     role = message.get("role") if isinstance(message, Mapping) else None
     if not isinstance(role, str) or role not in ROLES:
         raise InputError(
@@ -127,18 +130,18 @@ def chat_ids(
     tokenizer: Tokenizer,
     messages: Sequence[Message],
     *,
-    reply: bool = True,
+    add_generation_prompt: bool = True,
     date: datetime.date | None = None,
     variables: Mapping[str, Any] | None = None,
 ) -> list[int]:
-    """A conversation's ids. With `reply`, they end where the assistant's next turn begins."""
+    """A conversation's ids. The generation prompt opens the assistant's next turn."""
     template = Template(tokenizer, date, checked_variables({} if variables is None else variables))
-    (text,) = template.render((messages, reply))
+    (text,) = template.render((messages, add_generation_prompt))
     return template.encode(text)
 
 
 class Template:
-    """A model's template. Only it can make a special token: in a message, one's spelling is cut.
+    """A model's template. Only it can make a special token: in a message, one stays plain text.
 
     Some templates write the `date`, which is by default today's, or read other `variables`.
     """
@@ -158,15 +161,16 @@ class Template:
         self._now = datetime.datetime.now()
         if date:
             self._now = datetime.datetime.combine(date, datetime.time())
-        self._spelling_starts = _spelling_starts(tokenizer.spellings)
+        self._spelling_starts = _spelling_starts(tokenizer.special_pattern)
         self.variables = {"tools": None, "documents": None, **tokenizer.usage.names}
         self.variables |= self.escaped(variables or {})
 
     def render(self, *chats: tuple[Sequence[Message], bool]) -> list[str]:
         """The text of each list of messages, given whether to add the generation prompt."""
         variables = [
-            self.variables | {"messages": self.escaped(messages), "add_generation_prompt": reply}
-            for messages, reply in chats
+            self.variables
+            | {"messages": self.escaped(messages), "add_generation_prompt": add_generation_prompt}
+            for messages, add_generation_prompt in chats
         ]
         return rendered(self.source, variables, self._now)
 
@@ -174,12 +178,14 @@ class Template:
         """The ids of rendered text."""
         return [
             token
-            for number, piece in enumerate(text.split(CUT))
-            for token in self.tokenizer.encode_marked(piece, continues=continues or number > 0)
+            for number, piece in enumerate(text.split(TOKEN_BREAK))
+            for token in self.tokenizer.encode_with_special(
+                piece, continues=continues or number > 0
+            )
         ]
 
     def escaped(self, value: Any, depth: int = 0) -> Any:
-        """A value as JSON holds it, with a cut in each spelling of a special token."""
+        """A value as JSON holds it, with a `TOKEN_BREAK` inside each special token."""
         if depth > _MAX_NESTING:
             raise InputError(f"A message is nested more than {_MAX_NESTING} levels deep.")
         if value is None or isinstance(value, bool | int | float):
@@ -189,9 +195,9 @@ class Template:
         if isinstance(value, list | tuple):
             return [self.escaped(each, depth + 1) for each in value]
         text = to_utf8(str(value)).decode()
-        if not self.tokenizer.spellings.search(text):
+        if not self.tokenizer.special_pattern.search(text):
             return text
-        return self._spelling_starts.sub(rf"\2{CUT}", text)
+        return self._spelling_starts.sub(rf"\2{TOKEN_BREAK}", text)
 
 
 @functools.lru_cache(8)

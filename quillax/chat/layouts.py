@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from quillax.chat.chat_template import checked, checked_variables
+from quillax.chat.chat_template import checked_messages, checked_variables
 from quillax.common.cells import as_flag, as_nested, as_text, is_blank
 from quillax.common.text import described
 from quillax.errors import InputError
 
-_LISTS = ("messages", "conversations", "conversation")
+_MESSAGE_LIST_KEYS = ("messages", "conversations", "conversation")
 _PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"))
 # These make a chat only in a record that has no `text`, since corpora also use such names.
 _QUESTIONS = ("instruction", "prompt", "query", "question", "problem", "input")
 _ANSWERS = ("output", "response", "completion", "solution", "answer")
-_MATERIAL = ("input", "context")
+_CONTEXT_KEYS = ("input", "context")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 # Each says whether a turn is trained on: OpenAI's, ms-swift's two, axolotl's two, and two others.
@@ -26,8 +26,8 @@ _TURN_FLAGS = ("weight", "loss", "loss_scale", "train", "training", "label", "lo
 # Tools differ on whether a mask of 1 keeps a turn in the loss or takes it out.
 _UNCLEAR_FLAGS = ("mask", "masked")
 _PART_MASKS = ("train_detail", "training_detail", "reasoning_training_detail")
-# TRL's and LLaMA-Factory's verdicts on the last reply.
-_VERDICTS = ("label", "kto_tag")
+# TRL's and LLaMA-Factory's KTO labels, which say whether the last reply is desirable.
+_KTO_LABELS = ("label", "kto_tag")
 
 _REFUSED = {
     key: meaning
@@ -61,16 +61,16 @@ def is_chat(record: Any) -> bool:
     """Whether a record is in one of the layouts, even if it will be refused."""
     if not isinstance(record, dict):
         return False
-    fields = _named(record)
+    fields = _with_normalised_keys(record)
     is_preference = {"chosen", "rejected"} <= fields.keys() and "text" not in fields
     return bool(_list_key(fields) or _pair_keys(fields) or is_preference)
 
 
 def are_chat_columns(names: Sequence[str]) -> bool:
     """Whether these can only be a header. A lone word or a phrase could begin any text."""
-    fields = _named(dict.fromkeys(names))
+    fields = _with_normalised_keys(dict.fromkeys(names))
     are_words = len(names) > 1 and all(name.isidentifier() for name in fields if name)
-    return are_words and bool(_pair_keys(fields) or fields.keys() & set(_LISTS))
+    return are_words and bool(_pair_keys(fields) or fields.keys() & set(_MESSAGE_LIST_KEYS))
 
 
 def chat_of(record: Any, *, is_flat: bool = False) -> Chat:
@@ -80,7 +80,7 @@ def chat_of(record: Any, *, is_flat: bool = False) -> Chat:
             "expected messages, conversations, or instruction and output, but found "
             f"{described(record)}."
         )
-    named = _named(record)
+    named = _with_normalised_keys(record)
     # Each field is taken out of this as it is read.
     fields = {key: value for key, value in named.items() if not _is_empty(key, value)}
     _refuse_other_tasks(fields)
@@ -89,16 +89,16 @@ def chat_of(record: Any, *, is_flat: bool = False) -> Chat:
     if key := _list_key(named):
         turns += _turns(as_nested(fields.pop(key, []), key))
     elif keys := _pair_keys(named):
-        turns += _exchange(named, fields, *keys, is_flat=is_flat)
+        turns += _turns_of_pair(named, fields, *keys, is_flat=is_flat)
     if not turns:
         raise InputError("the chat has no messages.")
     if turns[0].get("role") not in ("system", "developer"):  # As elsewhere, a system turn wins.
         turns = _system(fields) + turns
 
-    messages = checked(turns)
+    messages = checked_messages(turns)
     for number, (message, turn) in enumerate(zip(messages, turns, strict=True), 1):
-        _settle_weight(message, turn["content"], number)
-    _apply_verdicts(messages, fields)
+        _normalise_weight(message, turn["content"], number)
+    _apply_record_labels(messages, fields)
     _refuse_stray_turns(messages, fields)
     given = as_nested(fields.pop("chat_template_kwargs", {}), "chat_template_kwargs")
     variables = checked_variables(given)
@@ -106,7 +106,7 @@ def chat_of(record: Any, *, is_flat: bool = False) -> Chat:
     return Chat(messages, variables, list(fields), is_completion and not _list_key(named))
 
 
-def _named(record: Mapping[Any, Any]) -> dict[str, Any]:
+def _with_normalised_keys(record: Mapping[Any, Any]) -> dict[str, Any]:
     """With the names as the layouts spell them. People type a heading as `Instruction `."""
     return {str(key).strip().lower(): value for key, value in record.items()}
 
@@ -115,12 +115,12 @@ def _is_empty(key: str, value: Any) -> bool:
     if not isinstance(value, str):
         return is_blank(value)
     # In a table, an empty list is text. As a question's input, it is that text.
-    return not value.strip() or (value.strip() in ("[]", "{}") and key not in _MATERIAL)
+    return not value.strip() or (value.strip() in ("[]", "{}") and key not in _CONTEXT_KEYS)
 
 
 def _list_key(fields: Mapping[str, Any]) -> str | None:
-    for key in _LISTS:
-        if isinstance(fields.get(key), list) or _spells_objects(fields.get(key)):
+    for key in _MESSAGE_LIST_KEYS:
+        if isinstance(fields.get(key), list) or _is_serialised_list(fields.get(key)):
             return key
     return None
 
@@ -189,22 +189,23 @@ def _turns(turns: Any) -> list[dict[str, Any]]:
     return result
 
 
-def _exchange(
+def _turns_of_pair(
     named: Mapping[str, Any], fields: dict[str, Any], question: str, answer: str, *, is_flat: bool
 ) -> list[dict[str, Any]]:
     """A question and its answer, each of which is a text or a list of turns."""
-    asked, answered = "" if is_blank(named[question]) else named[question], named[answer]
+    asked = "" if is_blank(named[question]) else named[question]
+    answered = named[answer]
     fields.pop(question, None)
     fields.pop(answer, None)
-    if is_flat and _spells_turns(asked):
+    if is_flat and _is_serialised_turns(asked):
         asked = as_nested(asked, question)
-        answered = as_nested(answered, answer) if _spells_turns(answered) else answered
+        answered = as_nested(answered, answer) if _is_serialised_turns(answered) else answered
 
     if isinstance(asked, list):
         # As in TRL, replies inside the prompt are only context.
         turns = [turn | {"weight": 0} for turn in _turns(asked)]
     else:
-        parts = [as_text(asked)] + [as_text(fields.pop(key, "")) for key in _MATERIAL]
+        parts = [as_text(asked)] + [as_text(fields.pop(key, "")) for key in _CONTEXT_KEYS]
         for part in parts:
             if not isinstance(part, str):
                 raise InputError(f"{question}, input and context must be text: {part!r:.60}.")
@@ -219,15 +220,15 @@ def _exchange(
     return [*turns, reply]
 
 
-def _spells_objects(cell: Any) -> bool:
+def _is_serialised_list(cell: Any) -> bool:
     return isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell) is not None
 
 
-def _spells_turns(cell: Any) -> bool:
-    return _spells_objects(cell) and re.search(r"""["'](role|from)["']\s*:""", cell) is not None
+def _is_serialised_turns(cell: Any) -> bool:
+    return _is_serialised_list(cell) and re.search(r"""["'](role|from)["']\s*:""", cell) is not None
 
 
-def _settle_weight(message: dict[str, Any], content: Any, number: int) -> None:
+def _normalise_weight(message: dict[str, Any], content: Any, number: int) -> None:
     """Replace each tool's way to leave a turn out of the loss by the weight 0."""
     for key in _PART_MASKS:
         if key in message:
@@ -256,11 +257,11 @@ def _settle_weight(message: dict[str, Any], content: Any, number: int) -> None:
         raise InputError(f"Message {number} asks to be trained on, but only replies can be.")
 
 
-def _apply_verdicts(messages: list[dict[str, Any]], fields: dict[str, Any]) -> None:
-    """A verdict speaks for the last reply alone, and a record's weight for all of them."""
+def _apply_record_labels(messages: list[dict[str, Any]], fields: dict[str, Any]) -> None:
+    """A KTO label applies to the last reply alone, and a record's weight to all of them."""
     replies = [message for message in messages if message["role"] == "assistant"]
     left_out = []
-    for key in _VERDICTS:
+    for key in _KTO_LABELS:
         if key in fields:
             left_out += replies[:-1] if as_flag(fields.pop(key), key) else replies
     for key in ("weight", "loss_scale"):

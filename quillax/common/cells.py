@@ -15,26 +15,26 @@ _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _TOKEN = re.compile(rf"{_STRING}|array\(|,\s*dtype=[^)]*\)|[\w.+-]+|\S", re.DOTALL)
 _TOKEN_FORMS = {"array(": "(", "nan": "None"}
-_MOST_NAMED = 30
+_MAX_NAMES_SHOWN = 30
 
 
 class UnreadFields:
-    """The names of fields that had no effect. Each is said once."""
+    """The names of fields that had no effect. Each is reported once."""
 
     def __init__(self) -> None:
         self._new: dict[str, None] = {}
-        self._said: set[str] = set()
+        self._reported: set[str] = set()
 
     def add(self, names: Iterable[str]) -> None:
-        self._new |= {name: None for name in names if name not in self._said}
+        self._new |= {name: None for name in names if name not in self._reported}
 
     def report(self, source: str) -> None:
         if self._new:
             names = [f"{name!r:.40}" for name in self._new]
-            if (more := len(names) - _MOST_NAMED) > 0:
-                names[_MOST_NAMED:] = [f"and {more:,} more"]
+            if (more := len(names) - _MAX_NAMES_SHOWN) > 0:
+                names[_MAX_NAMES_SHOWN:] = [f"and {more:,} more"]
             log.warning(f"{source}: these fields are not read: {', '.join(names)}.")
-            self._said.update(self._new)
+            self._reported.update(self._new)
             self._new = {}
 
 

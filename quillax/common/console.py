@@ -40,14 +40,14 @@ def progress(label: str, total: int) -> Iterator[Report]:
 
 def _bar(label: str, total: int) -> Iterator[Report]:
     import rich.console
-    import rich.progress as columns
+    import rich.progress
 
-    with columns.Progress(
+    with rich.progress.Progress(
         label,
-        columns.BarColumn(),
-        columns.TaskProgressColumn(),
-        columns.TextColumn("{task.description}", markup=False),
-        columns.TimeRemainingColumn(),
+        rich.progress.BarColumn(),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.TimeRemainingColumn(),
         console=rich.console.Console(stderr=True),
         redirect_stdout=False,
         refresh_per_second=4,
@@ -60,14 +60,14 @@ def _bar(label: str, total: int) -> Iterator[Report]:
 class _Lines:
     def __init__(self, label: str, total: int) -> None:
         self.label, self.total = label, total
-        self.first: tuple[float, int] | None = None
+        self.first_report: tuple[float, int] | None = None
         self.printed = time.monotonic()
 
     def __call__(self, done: int, detail: str = "") -> None:
         now, done = time.monotonic(), min(done, self.total)  # A total may be an estimate.
-        if self.first is None:
-            self.first = now, done
-        started, done_at_start = self.first
+        if self.first_report is None:
+            self.first_report = now, done
+        started, done_at_start = self.first_report
         # Lines thin out as the work goes on, so a week's log stays readable.
         pause = min(60, max(SECONDS_BETWEEN_LINES, (now - started) / 20))
         if now - self.printed < pause or done == done_at_start:

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -14,38 +14,43 @@ from quillax.common.files import DATA_MARKER, RUN_MARKER, PathLike, as_path, is_
 from quillax.common.text import MAX_RECORD_CHARACTERS, read_text
 from quillax.errors import InputError
 
-Shape = TypeVar("Shape")
-
 PREFIX = "hf:"
-CONFIG_FILE, TOKENIZER_FILE = "config.json", "tokenizer.json"
-TEMPLATE_FILE, SETTINGS_FILE = "chat_template.jinja", "tokenizer_config.json"
-GENERATION_FILE, NAMES_FILE = "generation_config.json", "special_tokens_map.json"
-WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-ADDED_FILE, ADAPTER_FILE = "added_tokens.json", "adapter_config.json"
+CONFIG_FILE = "config.json"
+TOKENIZER_FILE = "tokenizer.json"
+TEMPLATE_FILE = "chat_template.jinja"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+GENERATION_FILE = "generation_config.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+ADDED_TOKENS_FILE = "added_tokens.json"
+ADAPTER_FILE = "adapter_config.json"
 TEMPLATES_FOLDER = "additional_chat_templates"
 _SMALL_FILES = [
     CONFIG_FILE,
     TOKENIZER_FILE,
     TEMPLATE_FILE,
-    SETTINGS_FILE,
+    TOKENIZER_CONFIG_FILE,
     GENERATION_FILE,
-    NAMES_FILE,
+    SPECIAL_TOKENS_FILE,
     INDEX_FILE,
-    ADDED_FILE,
+    ADDED_TOKENS_FILE,
     ADAPTER_FILE,
     f"{TEMPLATES_FOLDER}/*.jinja",
 ]
 
 
-def is_foreign(location: PathLike) -> bool:
+def is_hugging_face(location: PathLike) -> bool:
     """Whether this names a Hugging Face model, and not something of ours."""
     if str(location).startswith(PREFIX):
         return True
-    folder, foreign = as_path(location), (CONFIG_FILE, TOKENIZER_FILE, ADAPTER_FILE)
+    folder = as_path(location)
     with reading(folder):
-        names = (RUN_MARKER, DATA_MARKER, *foreign)
-        found = next((name for name in names if folder.is_dir() and (folder / name).exists()), None)
-    return found in foreign
+        if not folder.is_dir():
+            return False
+        if any((folder / name).exists() for name in (RUN_MARKER, DATA_MARKER)):
+            return False
+        return any((folder / name).exists() for name in (CONFIG_FILE, TOKENIZER_FILE, ADAPTER_FILE))
 
 
 class ModelFiles:
@@ -73,7 +78,7 @@ class ModelFiles:
                 self._download(self._repository, self._folder.name, [name])
             if not path.is_file():
                 return None
-            return self._own_template(path) if name == TEMPLATE_FILE else path
+            return self._checked_template_path(path) if name == TEMPLATE_FILE else path
 
     def require(self, name: str, remedy: str = "") -> Path:
         if path := self.find(name):
@@ -89,7 +94,7 @@ class ModelFiles:
         with reading(self._folder):
             paths = sorted((self._folder / TEMPLATES_FOLDER).glob("*.jinja"))
             return {
-                path.stem: read_text(self._own_template(path), MAX_RECORD_CHARACTERS)
+                path.stem: read_text(self._checked_template_path(path), MAX_RECORD_CHARACTERS)
                 for path in paths
             }
 
@@ -100,9 +105,9 @@ class ModelFiles:
             # msgspec would refuse the NaN and Infinity that Python writes.
             return {} if text is None else msgspec.convert(json.loads(text), dict[str, Any])
 
-    def record(self, name: str, shape: type[Shape]) -> Shape:
+    def record[Record](self, name: str, kind: type[Record]) -> Record:
         with self.parsing(name):
-            return msgspec.convert(self.json(name), shape)
+            return msgspec.convert(self.json(name), kind)
 
     @contextlib.contextmanager
     def parsing(self, name: str) -> Iterator[None]:
@@ -113,10 +118,10 @@ class ModelFiles:
                 raise
             raise InputError(f"{self.name}: cannot use {name}. {error}") from None
 
-    def _own_template(self, path: Path) -> Path:
-        """Any text passes for a template, and would be copied into runs and exports.
+    def _checked_template_path(self, path: Path) -> Path:
+        """Refuse a symlink that could copy a private file into runs and exports as a template.
 
-        So a link must lead to this folder, to a file of the same name or to a hub cache.
+        A link must lead to this folder, to a file of the same name or to a hub cache.
         """
         real = path.resolve()
         is_cached = real.parent.name == "blobs" and real.parent.parent.name.startswith("models--")

@@ -8,6 +8,7 @@ from typing import Any
 from quillax.errors import InputError
 
 Allowed = str | Collection[str | None]
+"""The plug-ins that the user allows a run to import."""
 
 
 def is_import_path(text: str) -> bool:

@@ -56,7 +56,7 @@ def read_text(path: PathLike, limit: int, encoding: str = "utf-8") -> str:
 
 
 def read_records(path: PathLike) -> Iterator[tuple[str, Any]]:
-    """Each record of a JSON file, after its place for messages."""
+    """Each record of a JSON file, after its file and line for error messages."""
     name = shown(path)
     with reading(name), open_stream(str(as_path(path))) as file:
         for line, record in json_records(decode(file, name), name):
@@ -65,7 +65,9 @@ def read_records(path: PathLike) -> Iterator[tuple[str, Any]]:
 
 def described(record: Any) -> str:
     """What was found where a record of some layout was expected."""
-    return f"{f'the fields {list(record)}' if isinstance(record, dict) else 'no object':.200}"
+    if not isinstance(record, dict):
+        return "no object"
+    return f"the fields {list(record)}"[:200]
 
 
 def json_records(chunks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:

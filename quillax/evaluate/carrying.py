@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from quillax.batch import UNSCORED, Batch, Tokens
@@ -40,7 +41,8 @@ def score_with_cache(
         raise InputError("carry is for plain text, not for chats.")
     widest_window = max(min(context, spec.window or context) for spec in config.layer_specs)
     cache = Cache.empty(config, 1, widest_window + CHUNK, model.kernels.cache_type)
-    cache, step = cache._replace(segments=cache.positions * 0), _jitted(model.clone(config=config))
+    cache = cache._replace(segments=jnp.zeros_like(cache.positions))
+    step = _jitted(model.clone(config=config))
 
     def loss(batch: Batch) -> jax.Array:
         nonlocal cache

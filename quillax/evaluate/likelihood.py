@@ -51,13 +51,13 @@ class _Target(NamedTuple):
     column: int
 
 
-class Likelihoods:
+class LikelihoodScorer:
     """Pairs are packed without padding, and the head runs only where there is a target."""
 
     def __init__(self, model: Transformer) -> None:
         self.context = model.config.context
         # A state of fixed size can be continued only once, so such a model shares no prefix.
-        self._largest_group = 0 if has_fixed_state(model.config) else 2 * self.context
+        self._max_group_tokens = 0 if has_fixed_state(model.config) else 2 * self.context
         self._hidden_states = model.kernels.jit(functools.partial(_hidden_states, model))
         self._score_targets = model.kernels.jit(functools.partial(_score_targets, model))
 
@@ -102,7 +102,7 @@ class Likelihoods:
         for index, prompt, continuation in self._within_context(pairs):
             room = self.context + 1 - len(continuation)
             prefix = list(prompt[-room:])
-            if group and (group.prefix != prefix or group.size > self._largest_group):
+            if group and (group.prefix != prefix or group.size > self._max_group_tokens):
                 yield group
                 group = None
             group = group or _SharedPrefix(prefix, [])

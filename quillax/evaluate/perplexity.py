@@ -55,8 +55,8 @@ class Score:
             return scores[0]
         loss = np.average([score.loss for score in scores], weights=weights)
         bytes_per_token = [score.loss / math.log(2) / score.bits_per_byte for score in scores]
-        size = np.average(bytes_per_token, weights=weights)
-        return cls.of(float(loss), float(size), sum(score.tokens for score in scores))
+        mean_bytes = np.average(bytes_per_token, weights=weights)
+        return cls.of(float(loss), float(mean_bytes), sum(score.tokens for score in scores))
 
 
 def window_sizes(model: ModelConfig, context: int | None, stride: int | None) -> tuple[int, int]:
@@ -90,7 +90,7 @@ def score_batches(
     report: Callable[[int], None],
 ) -> Score:
     """The score of all the batches' targets, from each batch's summed loss."""
-    nats, tokens, size = 0.0, 0, 0
+    nats, tokens, text_bytes = 0.0, 0, 0
     pending: jax.Array | float = 0.0
     for batch in batches:
         targets = np.asarray(batch.targets[batch.targets != UNSCORED])
@@ -99,11 +99,11 @@ def score_batches(
         previous, pending = pending, loss(batch)
         nats += float(previous)
         tokens += len(targets)
-        size += int(tokenizer.byte_lengths[targets].sum())
+        text_bytes += int(tokenizer.byte_lengths[targets].sum())
         report(tokens)
-    if not size:
+    if not text_bytes:
         raise InputError("There is no text to score: 0 tokens, and at least 1 is needed.")
-    return Score.of((nats + float(pending)) / tokens, size / tokens, tokens)
+    return Score.of((nats + float(pending)) / tokens, text_bytes / tokens, tokens)
 
 
 class Scorer:

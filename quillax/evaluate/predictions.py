@@ -23,7 +23,9 @@ class Candidate:
     text: str
 
 
-def padded(model: ModelConfig, ids: Sequence[int], source: Sequence[int] | None = None) -> Tokens:
+def padded_row(
+    model: ModelConfig, ids: Sequence[int], source: Sequence[int] | None = None
+) -> Tokens:
     """A batch of one row, padded to a round length so that few shapes are compiled."""
     if len(ids) > model.context:
         raise InputError(
@@ -34,10 +36,10 @@ def padded(model: ModelConfig, ids: Sequence[int], source: Sequence[int] | None 
     row, positions = np.zeros(shape, np.int32), np.full(shape, PADDING, np.int32)
     row[0, : len(ids)] = ids
     positions[0, : len(ids)] = range(len(ids))
-    return Tokens(row, positions, source=None if source is None else padded(model, source))
+    return Tokens(row, positions, source=None if source is None else padded_row(model, source))
 
 
-def with_masks(tokenizer: Tokenizer, text: str, mask: str) -> list[int]:
+def encode_with_masks(tokenizer: Tokenizer, text: str, mask: str) -> list[int]:
     """A mask stands for one token. A word's token includes the space before it."""
     if not mask or mask not in text:
         raise InputError(f"The text has no {mask or 'mask'} to fill in.")
@@ -49,7 +51,7 @@ def with_masks(tokenizer: Tokenizer, text: str, mask: str) -> list[int]:
     return ids + tokenizer.encode(last, continues=True)
 
 
-def likeliest(
+def top_candidates(
     tokenizer: Tokenizer, logits: np.ndarray, top: int, temperature: float = 1.0
 ) -> list[Candidate]:
     """The `top` tokens by softmax(logits / temperature), over those that can be generated."""

@@ -12,7 +12,7 @@ from quillax.errors import InputError
 
 
 class Question(NamedTuple):
-    """A space joins the prompt to a choice. A last word is the only choice."""
+    """A space joins the prompt to a choice. A last-word task, like LAMBADA, has one choice."""
 
     prompt: str
     choices: list[str]

@@ -27,18 +27,21 @@ class TaskScore(msgspec.Struct, omit_defaults=True):
     perplexity_stderr: float | None = None
 
 
-def encoded_pair(tokenizer: Tokenizer, prompt: str, ending: str) -> tuple[list[int], list[int]]:
+def encoded_pair(
+    tokenizer: Tokenizer, prompt: str, continuation: str
+) -> tuple[list[int], list[int]]:
     """Encode the two as one text, and split the ids, as lm-eval does.
 
-    The prompt's trailing whitespace moves to the ending.
-    Where one token would span the two, as in "wor" and "ld", the ending is encoded by itself.
+    The prompt's trailing whitespace moves to the continuation.
+    Where one token would span the two, as in "wor" and "ld", the continuation is encoded alone.
     """
     text = prompt.rstrip()
-    beginning, whole = tokenizer.encode(text), tokenizer.encode(prompt + ending)
-    start = [*tokenizer.usage.start_ids, *beginning] or [tokenizer.end_of_text]
-    if whole[: len(beginning)] == beginning:
-        return start, whole[len(beginning) :]
-    return start, tokenizer.encode(prompt[len(text) :] + ending, continues=True)
+    prompt_ids = tokenizer.encode(text)
+    joint_ids = tokenizer.encode(prompt + continuation)
+    context = [*tokenizer.usage.start_ids, *prompt_ids] or [tokenizer.end_of_text]
+    if joint_ids[: len(prompt_ids)] == prompt_ids:
+        return context, joint_ids[len(prompt_ids) :]
+    return context, tokenizer.encode(prompt[len(text) :] + continuation, continues=True)
 
 
 def with_shots(

@@ -12,7 +12,7 @@ import numpy as np
 from quillax.generate.job import Job
 from quillax.generate.options import Completion
 from quillax.generate.prefill import Prefill
-from quillax.generate.programs import Programs, Scored
+from quillax.generate.programs import Programs
 from quillax.generate.slots import rows_for
 from quillax.tokenizers.tokenizer import to_utf8
 
@@ -30,22 +30,24 @@ class _Search:
     token included, to the power `length_penalty`."""
 
     def __init__(self, job: Job) -> None:
-        self.job, options = job, job.sampling
-        self.width, self.stops = options.beams or 1, [to_utf8(stop) for stop in options.stop]
-        self.ends = () if options.ignore_eos else job.tokenizer.stop_ids
-        start = [_Beam(0.0, [])]
-        self.beams, self.finished = (start, []) if job.remaining else ([], start * options.n)
+        self.job, sampling = job, job.sampling
+        self.width = sampling.beams or 1
+        self.stop_texts = [to_utf8(stop) for stop in sampling.stop]
+        self.stop_ids = () if sampling.ignore_eos else job.tokenizer.stop_ids
+        empty = _Beam(0.0, [])
+        self.beams = [empty] if job.remaining else []
+        self.finished = [] if job.remaining else [empty] * sampling.n
 
     @property
-    def candidates(self) -> int:
+    def candidate_count(self) -> int:
         """Enough that `width` go on, even if each beam's likeliest tokens all end it."""
-        return self.width * max(2, 1 + len(self.ends))
+        return self.width * max(2, 1 + len(self.stop_ids))
 
     def advance(self, logprobs: np.ndarray, ids: np.ndarray) -> None:
         """Take each beam's likeliest next tokens. No beam is left once none can do better."""
         beams, width = self.beams, self.width
         totals = logprobs[: len(beams)] + np.array([[beam.logprob] for beam in beams], np.float32)
-        order = np.argsort(-totals, axis=None, kind="stable")[: self.candidates]
+        order = np.argsort(-totals, axis=None, kind="stable")[: self.candidate_count]
         candidates = [
             _Beam(float(totals[row, at]), [*beams[row].ids, int(ids[row, at])], row)
             for row, at in zip(*np.unravel_index(order, totals.shape), strict=True)
@@ -54,9 +56,11 @@ class _Search:
         ended = [beam for beam in candidates[:width] if self._is_finished(beam.ids)]
         self.finished = sorted(self.finished + ended, key=self._score, reverse=True)[:width]
         beams = [beam for beam in candidates if not self._is_finished(beam.ids)][:width]
-        is_full = beams and len(self.finished) == width
-        is_beaten = is_full and self._score(beams[0]) <= self._score(self.finished[-1])
-        self.beams = [] if is_beaten else beams
+        if beams and len(self.finished) == width:
+            best_open, worst_finished = beams[0], self.finished[-1]
+            if self._score(best_open) <= self._score(worst_finished):
+                beams = []
+        self.beams = beams
 
     def as_jobs(self) -> list[Job | None]:
         jobs: list[Job | None] = [None] * self.width
@@ -66,15 +70,16 @@ class _Search:
         return jobs
 
     def completions(self) -> Iterator[Completion]:
-        like = self.job
-        for beam in self.finished[: like.sampling.n]:
-            job = Job(like.tokenizer, like.model, like.prompt, like.sampling)
-            job.take(Scored(*[np.array(beam.ids, int)] * 4))  # type: ignore[arg-type]
+        request = self.job
+        for beam in self.finished[: request.sampling.n]:
+            # Replaying the ids through a new job decodes them and cuts the text at any stop.
+            job = Job(request.tokenizer, request.config, request.prompt, request.sampling)
+            job.extend(beam.ids)
             yield msgspec.structs.replace(job.completion(), score=self._score(beam))
 
     def _is_finished(self, ids: list[int]) -> bool:
-        text = self.job.tokenizer.decode_bytes(ids) if self.stops else b""
-        is_stopped = ids[-1] in self.ends or any(stop in text for stop in self.stops)
+        text = self.job.tokenizer.decode_bytes(ids) if self.stop_texts else b""
+        is_stopped = ids[-1] in self.stop_ids or any(stop in text for stop in self.stop_texts)
         return is_stopped or len(ids) == self.job.remaining
 
     def _score(self, beam: _Beam) -> float:
@@ -83,31 +88,31 @@ class _Search:
 
 def search(programs: Programs, jobs: Iterable[Job]) -> Iterator[Completion]:
     """The `n` best completions of each job, in order."""
-    for _, alike in itertools.groupby(map(_Search, jobs), lambda each: each.job.sampling):
-        while searches := list(itertools.islice(alike, JOBS_AT_ONCE)):
-            yield from _together(programs, searches)
+    for _, same_settings in itertools.groupby(map(_Search, jobs), lambda each: each.job.sampling):
+        while searches := list(itertools.islice(same_settings, JOBS_AT_ONCE)):
+            yield from _search_batch(programs, searches)
 
 
-def _together(programs: Programs, searches: list[_Search]) -> Iterator[Completion]:
-    """Several share a batch, and one that ends gives its rows to the next."""
+def _search_batch(programs: Programs, searches: list[_Search]) -> Iterator[Completion]:
+    """Several searches share a batch, and one that ends gives its rows to the next."""
     caches, width = programs.caches, searches[0].width
-    longest = caches.length_for(max(each.job.end for each in searches))
-    count = max(1, min(caches.most_rows, caches.most_tokens // longest) // width)
+    longest = caches.length_for(max(each.job.max_length for each in searches))
+    max_groups = max(1, min(caches.most_rows, caches.most_tokens // longest) // width)
     # Each search has a group of `width` rows.
-    groups: list[_Search | None] = [None] * min(count, 2 ** (len(searches) - 1).bit_length())
+    groups: list[_Search | None] = [None] * min(max_groups, 2 ** (len(searches) - 1).bit_length())
     waiting = collections.deque(each for each in searches if each.beams)
-    size = len(groups) * width
-    cache = caches.empty(size, caches.length_for(len(searches[0].job.ids), size))
+    batch_size = len(groups) * width
+    cache = caches.empty(batch_size, caches.length_for(len(searches[0].job.ids), batch_size))
 
     def grow(tokens: int) -> None:
         nonlocal cache
-        if (length := caches.length_for(tokens, size)) > (old := cache.positions.shape[1]):
-            smaller, cache = cache, caches.empty(size, length)
-            for row in range(size):
-                cache = caches.copied(smaller, row, old, cache, row)
+        if (length := caches.length_for(tokens, batch_size)) > (old := cache.positions.shape[1]):
+            smaller, cache = cache, caches.empty(batch_size, length)
+            for row in range(batch_size):
+                cache = caches.copy_row(smaller, row, cache, row, tokens=old)
 
-    for awaited in searches:
-        while awaited.beams:
+    for next_due in searches:
+        while next_due.beams:
             for group, occupant in enumerate(groups):
                 if waiting and not (occupant and occupant.beams):
                     groups[group] = new = waiting.popleft()
@@ -115,20 +120,20 @@ def _together(programs: Programs, searches: list[_Search]) -> Iterator[Completio
                     while prefill.left:
                         prefill.advance()
                     grow(prefill.done)
-                    cache = caches.copied(prefill.cache, 0, prefill.done, cache, group * width)
+                    cache = caches.copy_row(prefill.cache, 0, cache, group * width, prefill.done)
 
             active = {n * width: each for n, each in enumerate(groups) if each and each.beams}
-            jobs: list[Job | None] = [None] * size
-            parents = np.arange(size, dtype=np.int32)
+            jobs: list[Job | None] = [None] * batch_size
+            parents = np.arange(batch_size, dtype=np.int32)
             for row, each in active.items():
                 jobs[row : row + width] = each.as_jobs()
                 parents[row : row + len(each.beams)] = [row + beam.parent for beam in each.beams]
             grow(max(len(job.ids) for job in jobs if job))
             rows = rows_for(jobs, programs.penalty_window(cache.positions.shape[1]))
             cache, best = programs.beam_step(
-                cache, parents, rows, programs.vocabulary, count=awaited.candidates
+                cache, parents, rows, programs.vocabulary, count=next_due.candidate_count
             )
             logprobs, ids = map(np.asarray, best)
             for row, each in active.items():
                 each.advance(logprobs[row:], ids[row:])
-        yield from awaited.completions()
+        yield from next_due.completions()

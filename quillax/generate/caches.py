@@ -1,6 +1,7 @@
-"""Caches of a few sizes, and moving sequences between them."""
+"""KV caches of a few sizes, and moving sequences between them."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -12,9 +13,11 @@ from quillax.model.cache import has_fixed_state
 from quillax.model.kernels.hardware import Device
 
 BLOCK = 128
-SHORTEST_FOR_FEW, MANY_ROWS = 256, 8
+# A small batch gains little from a shorter cache, and each length costs a compilation.
+SMALL_BATCH_MIN_LENGTH = 256
+LARGE_BATCH_ROWS = 8
 SHARE_OF_MEMORY = 0.25
-SLACK = 256
+RING_BUFFER_SLACK = 256
 """Slots beyond its window in a ring-buffer cache: room for the longest chunk of a prompt."""
 
 
@@ -24,26 +27,28 @@ class Caches:
     def __init__(self, model: Transformer) -> None:
         config, mesh = model.config, model.kernels.mesh or sharding.make_mesh(is_local=True)
         self._config, self._dtype = config, model.kernels.cache_type
-        self.rolls = config.rolls
+        self.has_ring_buffer = config.rolls
         """Whether the largest cache is a ring buffer, so that sequences have no limit."""
         # An encoder-decoder's source and target share the slots.
-        self.longest = 2 * config.context if config.has_source else config.context
-        if config.window and self.rolls:
-            self.longest = -(-(config.window + SLACK) // BLOCK) * BLOCK
+        self.max_length = 2 * config.context if config.has_source else config.context
+        if config.window and self.has_ring_buffer:
+            self.max_length = math.ceil((config.window + RING_BUFFER_SLACK) / BLOCK) * BLOCK
         # Sources and their targets are mostly single sentences.
-        self._block = min(BLOCK // 2 if config.has_source else BLOCK, self.longest)
-        pieces = sharding.shards(mesh, "heads")
-        self.is_split = mesh.size == pieces > 1
-        whole: Any = sharding.named(mesh)
-        heads: Any = sharding.named(mesh, None, "heads") if self.is_split else whole
-        one = jax.eval_shape(lambda: Cache.empty(config, 1, 1, self._dtype))
-        self.whole = whole
+        self._block = min(BLOCK // 2 if config.has_source else BLOCK, self.max_length)
+        head_shards = sharding.shards(mesh, "heads")
+        self.is_tensor_parallel = head_shards > 1 and head_shards == mesh.size
+        replicated: Any = sharding.named(mesh)
+        by_head: Any = (
+            sharding.named(mesh, None, "heads") if self.is_tensor_parallel else replicated
+        )
+        one_token = jax.eval_shape(lambda: Cache.empty(config, 1, 1, self._dtype))
+        self.replicated = replicated
 
-        def placed(slot_axis: int | None, x: Array) -> Any:
-            has_heads = slot_axis == 2 and x.shape[1] % pieces == 0
-            return heads if has_heads else whole
+        def sharding_of(slot_axis: int | None, x: Array) -> Any:
+            has_heads = slot_axis == 2 and x.shape[1] % head_shards == 0
+            return by_head if has_heads else replicated
 
-        self.placement = one.map(placed)
+        self.shardings = one_token.map(sharding_of)
         self.can_rewind = not has_fixed_state(config)
         """Whether a row can go back to an earlier token, as prefix reuse and speculation need."""
 
@@ -51,12 +56,13 @@ class Caches:
             # A row has at least one block of slots, over which its fixed-size state is spread.
             return x.size * x.dtype.itemsize / (self._block if slot_axis is None else 1)
 
-        token_bytes = sum(jax.tree.leaves(one.map(bytes_per_token)))
+        token_bytes = sum(jax.tree.leaves(one_token.map(bytes_per_token)))
         device = Device.current()
-        memory, self.most_rows = device.memory * (pieces if self.is_split else 1), device.most_rows
+        memory = device.memory * (head_shards if self.is_tensor_parallel else 1)
+        self.most_rows = device.most_rows
         self.most_tokens = int(SHARE_OF_MEMORY * memory / token_bytes)
 
-        jit = functools.partial(jax.jit, out_shardings=self.placement)
+        jit = functools.partial(jax.jit, out_shardings=self.shardings)
         self._empty = jit(functools.partial(Cache.empty, config), static_argnums=(0, 1, 2))
         self._take = jit(functools.partial(_block_of, self._block))
         self._put = jit(_with_block, donate_argnums=0)
@@ -64,26 +70,27 @@ class Caches:
 
     def length_for(self, tokens: int, rows: int = 1) -> int:
         """Decoding pays for the whole cache, so it grows with what is in use."""
-        shortest = self._block if rows >= MANY_ROWS or self._config.has_source else SHORTEST_FOR_FEW
-        return min(self.longest, max(shortest, 2 ** (tokens - 1).bit_length()))
+        starts_short = rows >= LARGE_BATCH_ROWS or self._config.has_source
+        shortest = self._block if starts_short else SMALL_BATCH_MIN_LENGTH
+        return min(self.max_length, max(shortest, 2 ** (tokens - 1).bit_length()))
 
-    def is_rolling(self, length: int) -> bool:
-        return self.rolls and length == self.longest
+    def is_ring_buffer(self, length: int) -> bool:
+        return self.has_ring_buffer and length == self.max_length
 
     def empty(self, rows: int, length: int) -> Cache:
         cache = self._empty(rows, length, self._dtype)
         if (rows, length) not in self._shapes:  # Compiles the moves now, with the rest.
             self._shapes.add((rows, length))
-            cache = self.copied(cache, 0, 1, cache, 0)
+            cache = self.copy_row(cache, 0, cache, 0, tokens=1)
         return cache
 
-    def copied(self, source: Cache, row: int, tokens: int, target: Cache, to_row: int) -> Cache:
-        """`target`, which is donated, with the first `tokens` of a row of `source`.
+    def copy_row(self, source: Cache, row: int, target: Cache, to_row: int, tokens: int) -> Cache:
+        """Copy the first `tokens` of a row of `source` into `target`, which is donated.
 
         Fixed-size state is copied whole, so it must be that after exactly those tokens.
         """
-        for start in range(0, min(tokens, self.longest), self._block):
-            start = min(start, self.longest - self._block)
+        for start in range(0, min(tokens, self.max_length), self._block):
+            start = min(start, self.max_length - self._block)
             target = self._put(target, self._take(source, row, start), to_row, start)
         return target
 
@@ -97,8 +104,8 @@ def _block_of(size: int, cache: Cache, row: Array, start: Array) -> Cache:
 
 
 def _with_block(cache: Cache, block: Cache, row: Array, start: Array) -> Cache:
-    def placed(axis: int | None, x: Array, new: Array) -> Array:
+    def updated(axis: int | None, x: Array, new: Array) -> Array:
         corner = [row, *(start if each == axis else 0 for each in range(1, x.ndim))]
         return jax.lax.dynamic_update_slice(x, new, corner)
 
-    return cache.map(placed, block)
+    return cache.map(updated, block)

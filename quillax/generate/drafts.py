@@ -10,20 +10,24 @@ class PromptLookup:
     """Rejected drafts cost time, so after them it asks for a longer match."""
 
     def __init__(self) -> None:
-        self._needed = SHORTEST_MATCH
+        self._min_match = SHORTEST_MATCH
 
     def draft(self, history: np.ndarray) -> np.ndarray | None:
-        """What followed the longest match; of equals, the latest."""
-        after, matched = np.arange(1, len(history)), 0
+        """What followed the longest earlier match of the history's end; of equals, the latest."""
+        # Each match ends just before one of these indices, and grows backwards a token at a time.
+        ends, matched = np.arange(1, len(history)), 0
         while matched < LONGEST_MATCH:
-            candidates = after[after > matched]
-            candidates = candidates[history[candidates - matched - 1] == history[-matched - 1]]
-            if not len(candidates):
+            longer = ends[ends > matched]
+            longer = longer[history[longer - matched - 1] == history[-matched - 1]]
+            if not len(longer):
                 break
-            after, matched = candidates, matched + 1
-        return np.resize(history[after[-1] :], DRAFT_TOKENS) if matched >= self._needed else None
+            ends, matched = longer, matched + 1
+        if matched < self._min_match:
+            return None
+        # A continuation that is too short is repeated, as the text would if it were in a loop.
+        return np.resize(history[ends[-1] :], DRAFT_TOKENS)
 
     def update(self, accepted: int) -> None:
         """Note how many tokens of the last draft were accepted."""
         change = 1 if accepted < 2 else -1
-        self._needed = min(LONGEST_MATCH, max(SHORTEST_MATCH, self._needed + change))
+        self._min_match = min(LONGEST_MATCH, max(SHORTEST_MATCH, self._min_match + change))

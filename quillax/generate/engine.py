@@ -24,9 +24,9 @@ class Engine:
     def __init__(self, programs: Programs) -> None:
         self.programs = programs
         self.waiting: collections.deque[Job] = collections.deque()
-        self._slots, self._stepping = Slots(programs.caches), threading.Lock()
+        self._slots, self._step_lock = Slots(programs.caches), threading.Lock()
         self._prefill: Prefill | None = None
-        self._spare: Cache | None = None
+        self._spare_cache: Cache | None = None
 
     @property
     def running(self) -> list[Job]:
@@ -37,7 +37,7 @@ class Engine:
         return jobs
 
     def in_order(self, jobs: Iterable[Job]) -> Iterator[Job]:
-        """Each job once it and all before it have finished. Only a few are drawn ahead."""
+        """Each job once it and all before it have finished. `jobs` is read lazily."""
         rest, open_jobs = iter(jobs), collections.deque[Job]()
         try:
             while True:
@@ -55,7 +55,7 @@ class Engine:
 
     def step(self) -> None:
         """Prefill some waiting prompts, and then decode a few tokens for each running job."""
-        with self._stepping:
+        with self._step_lock:
             try:
                 self._admit()
                 if self._slots.jobs:
@@ -65,58 +65,63 @@ class Engine:
                 self.waiting.extendleft(
                     job for job in self.running[::-1] if job not in self.waiting
                 )
-                self._slots, self._prefill, self._spare = Slots(self.programs.caches), None, None
+                self._slots, self._prefill, self._spare_cache = (
+                    Slots(self.programs.caches),
+                    None,
+                    None,
+                )
                 raise
 
     def _admit(self) -> None:
         # A job that is streaming waits for one chunk of prefill at most.
         is_streaming = any(job.listener for job in self._slots.jobs)
-        allowance = CHUNK_LENGTHS[-1] * (1 if is_streaming else self.programs.caches.most_rows)
-        while allowance > 0 and (prefill := self._next_prefill()):
+        token_budget = CHUNK_LENGTHS[-1] * (1 if is_streaming else self.programs.caches.most_rows)
+        while token_budget > 0 and (prefill := self._next_prefill()):
             job = prefill.job
-            if (
-                prefill.left
-                and not job.is_over
-                and (job.remaining or job.prompt_logprobs is not None)
-            ):
-                allowance -= prefill.advance()
+            needs_prefill = job.remaining > 0 or job.prompt_logprobs is not None
+            if prefill.left and needs_prefill and not job.is_over:
+                token_budget -= prefill.advance()
                 continue
             if not job.remaining:
-                job.take(None)
+                job.extend([])
             elif not job.is_over:
                 self._slots.admit(job, prefill.cache, self._rows_wanted())
-            self._prefill, self._spare = None, prefill.cache
+            self._prefill, self._spare_cache = None, prefill.cache
 
     def _next_prefill(self) -> Prefill | None:
         while self.waiting and self.waiting[0].is_over:
             self.waiting.popleft()
-        if not self._prefill and self.waiting and self._fit([*self.running, self.waiting[0]]):
+        if (
+            not self._prefill
+            and self.waiting
+            and self._can_share_cache([*self.running, self.waiting[0]])
+        ):
             job, caches = self.waiting[0], self.programs.caches
             needs_whole_prefill = (
-                job.prompt_logprobs == [] or job.source_length or not caches.can_rewind
+                job.awaits_prompt_logprobs or job.source_length > 0 or not caches.can_rewind
             )
-            row, known = (0, 0) if needs_whole_prefill else self._slots.longest_match(job.ids[:-1])
-            cache, self._spare = self._spare, None
+            row, cached = (0, 0) if needs_whole_prefill else self._slots.longest_match(job.ids[:-1])
+            cache, self._spare_cache = self._spare_cache, None
             if not cache or cache.positions.shape[1] != caches.length_for(len(job.ids)):
                 cache = caches.empty(1, caches.length_for(len(job.ids)))
-            cache = caches.copied(self._slots.cache, row, known, cache, 0)
-            self._prefill = Prefill(self.programs, job, cache, known)
+            cache = caches.copy_row(self._slots.cache, row, cache, 0, tokens=cached)
+            self._prefill = Prefill(self.programs, job, cache, cached)
             self.waiting.popleft()
         return self._prefill
 
-    def _fit(self, jobs: list[Job]) -> bool:
+    def _can_share_cache(self, jobs: list[Job]) -> bool:
         """Whether these can share a cache until the longest has finished."""
         caches = self.programs.caches
         if len(jobs) > self.programs.caches.most_rows:
             return False
-        length = caches.length_for(max(job.end for job in jobs))
+        length = caches.length_for(max(job.max_length for job in jobs))
         return len(jobs) == 1 or slot_count(len(jobs)) * length <= caches.most_tokens
 
     def _rows_wanted(self) -> int:
         """How many rows will run. It counts waiting jobs, so that the cache grows only once."""
         jobs = self.running
         for number in range(min(len(self.waiting), self.programs.caches.most_rows)):
-            if not self._fit([*jobs, job := self.waiting[number]]):
+            if not self._can_share_cache([*jobs, job := self.waiting[number]]):
                 break
             if not job.is_over:
                 jobs.append(job)
@@ -124,39 +129,45 @@ class Engine:
 
     def _decode(self) -> None:
         slots = self._slots
-        slots.fit(self._rows_wanted())
+        slots.resize(self._rows_wanted())
         jobs = [slot.running for slot in slots.slots]
         if not (running := [job for job in jobs if job]):  # They were just cancelled.
             return
         rows = rows_for(jobs, self.programs.penalty_window(slots.length))
-        room = slots.length + 1 - max(len(job.ids) for job in running)
-        room = MAX_DECODE_STEPS if slots.caches.is_rolling(slots.length) else room
+        if slots.caches.is_ring_buffer(slots.length):
+            max_steps = MAX_DECODE_STEPS
+        else:
+            max_steps = slots.length + 1 - max(len(job.ids) for job in running)
 
-        may_speculate = len(jobs) == 1 and room > DRAFT_TOKENS and slots.caches.can_rewind
-        lookup = running[0].lookup if may_speculate else None
+        may_speculate = len(jobs) == 1 and max_steps > DRAFT_TOKENS and slots.caches.can_rewind
+        lookup = running[0].prompt_lookup if may_speculate else None
         length = len(running[0].ids) - running[0].penalty_window_start
         draft = lookup.draft(np.asarray(rows.history[0, :length])) if lookup else None
         if draft is not None:
             rows.history[0, length : length + DRAFT_TOKENS] = draft
-        is_urgent = lookup or any(job.listener or job.sampling.stop for job in running)
-        steps = (
-            1
-            if draft is not None
-            else min(room, FEW_DECODE_STEPS if is_urgent else MAX_DECODE_STEPS)
+
+        awaits_first_token = any(
+            job.listener and len(job.ids) == job.prompt_length for job in running
         )
-        if any(job.listener and len(job.ids) == job.prompt_length for job in running):
-            steps = 1  # A first token is shown at once.
+        if draft is not None or awaits_first_token:
+            steps = 1
+        elif lookup or any(job.listener or job.sampling.stop for job in running):
+            # Drafting, streaming and matching stop texts all happen on the host.
+            steps = min(max_steps, FEW_DECODE_STEPS)
+        else:
+            steps = min(max_steps, MAX_DECODE_STEPS)
 
         width = 1 if draft is None else DRAFT_TOKENS + 1
-        slots.cache, made = self.programs.decode(
+        slots.cache, sampled = self.programs.decode(
             slots.cache, rows, self.programs.vocabulary, steps, width=width
         )
-        made = made.part(...)
-        count = int(np.sum(made.ids[0] != NO_TOKEN))
+        sampled = sampled.on_host()
+        count = int(np.sum(sampled.ids[0] != NO_TOKEN))
         if lookup and draft is not None:
-            accepted = common_prefix_length(made.ids[0].tolist(), draft.tolist())
+            accepted = common_prefix_length(sampled.ids[0].tolist(), draft.tolist())
             lookup.update(accepted)
             count = accepted + 1  # The sample after the last accepted token is right too.
         for row, job in enumerate(jobs):
             if job:
-                job.take(made.part((row, slice(count))))
+                own = sampled.on_host(np.s_[row, :count])
+                job.extend(own.ids.tolist(), own)

@@ -27,7 +27,7 @@ class Job:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        model: ModelConfig,
+        config: ModelConfig,
         prompt: Sequence[int],
         sampling: Sampling,
         sample_index: int = 0,
@@ -35,21 +35,27 @@ class Job:
         *,
         scores_prompt: bool = False,
     ) -> None:
-        check_prompt(prompt, model)
+        check_prompt(prompt, config)
         self.tokenizer, self.sampling, self.listener = tokenizer, sampling, listener
-        self.model, self.prompt, start = model, prompt, tokenizer.end_of_text
+        self.config, self.prompt = config, prompt
+        start = tokenizer.end_of_text
         # A model cannot start from nothing, and every document follows this token.
-        self.ids = [start, *prompt, start] if model.has_source else list(prompt) or [start]
+        self.ids = [start, *prompt, start] if config.has_source else list(prompt) or [start]
         self.prompt_length = len(self.ids)
-        self.source_length = self.prompt_length - 1 if model.has_source else 0
-        self.end = min(self.source_length + most_tokens(model), len(self.ids) + sampling.max_tokens)
+        self.source_length = self.prompt_length - 1 if config.has_source else 0
+        self.max_length = min(
+            self.source_length + max_sequence_length(config), len(self.ids) + sampling.max_tokens
+        )
         self.key = np.random.SeedSequence(sampling.seed, spawn_key=[sample_index]).generate_state(2)
-        self.lookup = None if sampling.no_speculation or model.has_source else PromptLookup()
+        self.prompt_lookup = (
+            None if sampling.no_speculation or config.has_source else PromptLookup()
+        )
         self.prompt_logprobs: list[TokenLogprob] | None = [] if scores_prompt else None
         self.finish_reason: FinishReason | None = None
         self.is_cancelled = False
-        self._stream = TextStream(sampling.stop, drops_first_space(prompt, tokenizer, model))
-        self._text, self._shown = list[str](), 0
+        self._stream = TextStream(sampling.stop, drops_first_space(prompt, tokenizer, config))
+        self._text: list[str] = []
+        self._released = 0  # How many new tokens the text so far covers.
         self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
 
     @property
@@ -57,18 +63,23 @@ class Job:
         return self.is_cancelled or self.finish_reason is not None
 
     @property
+    def awaits_prompt_logprobs(self) -> bool:
+        """Whether they were asked for, and none has been computed yet."""
+        return self.prompt_logprobs is not None and not self.prompt_logprobs
+
+    @property
     def remaining(self) -> int:
-        return self.end - len(self.ids)
+        return self.max_length - len(self.ids)
 
     @property
     def penalty_window_start(self) -> int:
         """Where the tokens begin that penalties and prompt lookup look at."""
-        return max(self.source_length, len(self.ids) - self.model.context)
+        return max(self.source_length, len(self.ids) - self.config.context)
 
-    def take(self, made: Scored | None) -> None:
+    def extend(self, ids: list[int], scored: Scored | None = None) -> None:
         """Add new tokens, up to any that ends the completion, and tell the listener."""
         reason: FinishReason | None = None
-        for token in made.ids[: self.remaining].tolist() if made else []:
+        for token in ids[: self.remaining]:
             self.ids.append(token)
             is_end = token in self.tokenizer.stop_ids and not self.sampling.ignore_eos
             if not is_end:
@@ -76,19 +87,22 @@ class Job:
             if is_end or self._stream.is_stopped:
                 reason = "stop"
                 break
-        if made and self._logprobs is not None:
-            self._logprobs += self.listed(made)
-        reason = reason or (None if self.remaining else "length")
+        if scored and self._logprobs is not None:
+            self._logprobs += self.token_logprobs(scored)
+        if reason is None and not self.remaining:
+            reason = "length"
 
-        text, shown = self._stream.release(is_last=reason is not None)
-        new, self._shown = slice(self._shown, shown), shown
+        text, released = self._stream.release(is_last=reason is not None)
+        new = slice(self._released, released)
+        self._released = released
         self._text.append(text)
         self.finish_reason = reason
-        if self.listener and (text or reason or shown > new.start):
-            ids = self.ids[self.prompt_length + new.start : self.prompt_length + shown]
-            self.listener(Update(text, ids, self._logprobs and self._logprobs[new], reason))
+        if self.listener and (text or reason or released > new.start):
+            new_ids = self.ids[self.prompt_length + new.start : self.prompt_length + released]
+            logprobs = None if self._logprobs is None else self._logprobs[new]
+            self.listener(Update(text, new_ids, logprobs, reason))
 
-    def listed(self, scored: Scored) -> list[TokenLogprob]:
+    def token_logprobs(self, scored: Scored) -> list[TokenLogprob]:
         count = self.sampling.logprobs or 0
         return [
             TokenLogprob(token, logprob, list(zip(ids[:count], tops[:count], strict=True)))
@@ -97,21 +111,21 @@ class Job:
 
     def completion(self) -> Completion:
         assert self.finish_reason
-        ids = self.ids[self.prompt_length :][: self._shown]
-        logprobs = self._logprobs and self._logprobs[: self._shown]
+        ids = self.ids[self.prompt_length :][: self._released]
+        logprobs = None if self._logprobs is None else self._logprobs[: self._released]
         return Completion("".join(self._text), ids, self.finish_reason, logprobs)
 
 
-def most_tokens(model: ModelConfig) -> int:
+def max_sequence_length(config: ModelConfig) -> int:
     """The longest that a prompt and its completion can be together. Positions are 32 bits."""
-    return 2**31 - 2**10 if model.rolls else model.context
+    return 2**31 - 2**10 if config.rolls else config.context
 
 
-def check_prompt(prompt: Sequence[int], model: ModelConfig, name: str = "The prompt") -> None:
-    length = len(prompt) + 1 if model.has_source else len(prompt)
-    if length > most_tokens(model):
-        start = " and a start token" if model.has_source else ""
+def check_prompt(prompt: Sequence[int], config: ModelConfig, name: str = "The prompt") -> None:
+    length = len(prompt) + 1 if config.has_source else len(prompt)
+    if length > max_sequence_length(config):
+        start = " and a start token" if config.has_source else ""
         raise InputError(
             f"{name} has {len(prompt):,} tokens{start}, but the "
-            f"model's context is {model.context:,}. Shorten it."
+            f"model's context is {config.context:,}. Shorten it."
         )

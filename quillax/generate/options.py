@@ -52,7 +52,7 @@ class Sampling(Settings):
         1.0, "A beam's score is its log-probability over its length to this power."
     )
     no_speculation: bool = setting(
-        False, "Never guess ahead from earlier text. Guesses change the speed, not the tokens."
+        False, "Turn off speculative decoding, which changes the speed and not the tokens."
     )
 
     def validate(self) -> None:
@@ -76,7 +76,7 @@ class TokenLogprob(msgspec.Struct, frozen=True):
     token_id: int
     logprob: float
     top: list[tuple[int, float]]
-    """The likeliest ids there, with theirs."""
+    """The likeliest ids at this position, with their log-probabilities."""
 
 
 class Completion(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -87,4 +87,4 @@ class Completion(msgspec.Struct, frozen=True, omit_defaults=True):
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None = None
     score: float | None = None
-    """A beam's."""
+    """In beam search, the log-probability after the length penalty."""

@@ -4,24 +4,25 @@ import numpy as np
 
 from quillax.batch import PADDING, Tokens
 from quillax.data.batching.packing import round_length
-from quillax.generate.caches import SLACK
+from quillax.generate.caches import RING_BUFFER_SLACK
 from quillax.generate.job import Job
 from quillax.generate.programs import Programs
 from quillax.model import Cache
 
-CHUNK_LENGTHS, SHORTEST_SOURCE = (16, 64, SLACK), 32
+CHUNK_LENGTHS = (16, 64, RING_BUFFER_SLACK)
+SHORTEST_SOURCE = 32
 
 
 class Prefill:
     """Covers all but the job's last token, which is the input of the first decode step."""
 
     def __init__(
-        self, programs: Programs, job: Job, cache: Cache | None = None, known: int = 0
+        self, programs: Programs, job: Job, cache: Cache | None = None, cached: int = 0
     ) -> None:
-        """The first `known` tokens are already in `cache`."""
-        self.programs, self.job, self.done = programs, job, known
+        """The first `cached` tokens are already in `cache`."""
+        self.programs, self.job, self.done = programs, job, cached
         self.cache = cache or programs.caches.empty(1, programs.caches.length_for(len(job.ids)))
-        self._scores = job.prompt_logprobs == []
+        self._scores_prompt = job.awaits_prompt_logprobs
 
     @property
     def left(self) -> int:
@@ -32,24 +33,28 @@ class Prefill:
         if self.job.source_length:
             return self._encode_source()
         # A chunk may be up to a third padding, since a pass has a cost however short it is.
-        length = max(n for n in CHUNK_LENGTHS if n <= max(CHUNK_LENGTHS[0], 1.5 * self.left))
-        count, ids = min(length, self.left), self.job.ids[self.done : self.done + length + 1]
-        chunk = np.full((3, 1, length), PADDING, np.int32)
-        chunk[:, 0, :count] = ids[:count], range(self.done, self.done + count), ids[1 : count + 1]
-        targets = chunk[2, 0] if self._scores else None
-        self.cache, scored = self.programs.prefill(self.cache, Tokens(*chunk[:2]), targets)
+        length = max((n for n in CHUNK_LENGTHS if n <= 1.5 * self.left), default=CHUNK_LENGTHS[0])
+        count = min(length, self.left)
+        start, end = self.done, self.done + count
+        ids, positions, next_ids = np.full((3, 1, length), PADDING, np.int32)
+        ids[0, :count] = self.job.ids[start:end]
+        positions[0, :count] = range(start, end)
+        next_ids[0, :count] = self.job.ids[start + 1 : end + 1]
+        targets = next_ids[0] if self._scores_prompt else None
+        self.cache, scored = self.programs.prefill(self.cache, Tokens(ids, positions), targets)
         if scored and self.job.prompt_logprobs is not None:
-            self.job.prompt_logprobs += self.job.listed(scored.part(slice(count)))
+            self.job.prompt_logprobs += self.job.token_logprobs(scored.on_host(slice(count)))
         self.done += count
         return length
 
     def _encode_source(self) -> int:
         """All at once, since each of its tokens sees all the others."""
         count = self.done = self.job.source_length
-        length = round_length(count, self.job.model.context, SHORTEST_SOURCE)
-        source = np.full((2, 1, length), PADDING, np.int32)
-        source[:, 0, :count] = self.job.ids[:count], range(count)
+        length = round_length(count, self.job.config.context, SHORTEST_SOURCE)
+        ids, positions = np.full((2, 1, length), PADDING, np.int32)
+        ids[0, :count] = self.job.ids[:count]
+        positions[0, :count] = range(count)
         nothing = np.full((1, 1), PADDING, np.int32)
-        chunk = Tokens(nothing, nothing, source=Tokens(*source))
+        chunk = Tokens(nothing, nothing, source=Tokens(ids, positions))
         self.cache, _ = self.programs.prefill(self.cache, chunk, None)
         return length

@@ -26,11 +26,11 @@ class Rows(NamedTuple):
     """Each slot's tokens, and its request's settings. The one at `position` is not yet cached."""
 
     history: Int[Array, "rows length"]
-    first: Int[Array, " rows"]
+    history_start: Int[Array, " rows"]
     """The position of the history's first token."""
     position: Int[Array, " rows"]
     remaining: Int[Array, " rows"]
-    stops: Bool[Array, " rows"]
+    stops_at_eos: Bool[Array, " rows"]
     wants_scores: Bool[Array, " rows"]
     penalties: Penalties
     parameters: SamplingParameters
@@ -49,8 +49,8 @@ class Scored(NamedTuple):
     top_ids: Int[Array, "*tokens alternatives"]
     top_logprobs: Float[Array, "*tokens alternatives"]
 
-    def part(self, index: Any) -> "Scored":
-        """Some of the tokens, on the host."""
+    def on_host(self, index: Any = ...) -> "Scored":
+        """The tokens at `index`, as NumPy arrays."""
         return Scored._make(np.asarray(each)[index] for each in self)
 
 
@@ -59,7 +59,7 @@ class Programs:
 
     def __init__(self, model: Transformer, tokenizer: Tokenizer, params: Params) -> None:
         check_decoding(model.config)
-        self.tokenizer, self.model = tokenizer, model.config
+        self.tokenizer, self.config = tokenizer, model.config
         self.caches, *jitted = _jitted(model)
         self.prefill, self.decode, self.beam_step = (functools.partial(f, params) for f in jitted)
         allowed, is_end = np.zeros((2, model.vocab_size), bool)
@@ -69,14 +69,14 @@ class Programs:
 
     def penalty_window(self, length: int) -> int:
         """The most tokens that penalties look at, with a cache of this length."""
-        context = self.model.context
-        return context if self.caches.is_rolling(length) else min(context, length)
+        context = self.config.context
+        return context if self.caches.is_ring_buffer(length) else min(context, length)
 
 
 @functools.lru_cache(JIT_CACHE_SIZE)
 def _jitted(model: Transformer) -> tuple[Caches, Any, Any, Any]:
     caches = Caches(model)
-    if not caches.is_split:  # Rows are too few to share out, so only weights are sharded.
+    if not caches.is_tensor_parallel:  # Too few rows for data parallelism: shard only weights.
         model = model.clone(kernels=replace(model.kernels, mesh=None))
 
     def jit(program: Any, *static: str) -> Any:
@@ -84,7 +84,7 @@ def _jitted(model: Transformer) -> tuple[Caches, Any, Any, Any]:
             functools.partial(program, model),
             decodes=True,
             donate_argnums=1,
-            out_shardings=(caches.placement, caches.whole),
+            out_shardings=(caches.shardings, caches.replicated),
             static_argnames=static,
         )
 
@@ -119,17 +119,21 @@ def decode(
         lambda x: x.repeat(width, axis=0), (rows.penalties, rows.parameters)
     )
 
+    def should_continue(state: tuple[Any, ...]) -> Array:
+        index, any_ended, *_ = state
+        return (index < steps) & ~any_ended
+
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        index, _, cache, history, made = state
+        index, _, cache, history, sampled = state
         is_wanted = index + offsets < rows.remaining[:, None]
         positions = jnp.where(is_wanted, rows.position[:, None] + index + offsets, PADDING)
-        columns = positions - rows.first[:, None]
+        columns = positions - rows.history_start[:, None]
         ids = jnp.take_along_axis(history, columns, axis=1, mode="clip")
         hidden, cache = model.forward(params, Tokens(ids, positions), cache)
 
         logits = model.logits(params, hidden).reshape(count * width, -1)
-        seen = history.repeat(width, axis=0), columns.ravel(), model.config.context
-        adjusted = penalised(logits, penalties, *seen)
+        histories = history.repeat(width, axis=0)
+        adjusted = penalised(logits, penalties, histories, columns.ravel(), model.config.context)
         tokens = sample(
             jnp.where(vocabulary.allowed, adjusted, -jnp.inf), parameters, positions.ravel()
         )
@@ -140,15 +144,17 @@ def decode(
             return jax.lax.dynamic_update_slice_in_dim(earlier, new, index, axis=1)
 
         first = tokens[::width]
-        history = history.at[jnp.arange(count), rows.position - rows.first + index + 1].set(first)
-        ended = (rows.stops & vocabulary.is_end[first]) | (index + 1 == rows.remaining)
+        history = history.at[jnp.arange(count), rows.position - rows.history_start + index + 1].set(
+            first
+        )
+        ended = (rows.stops_at_eos & vocabulary.is_end[first]) | (index + 1 == rows.remaining)
         any_ended = jnp.any(is_wanted[:, 0] & ended)
-        return index + 1, any_ended, cache, history, jax.tree.map(record, made, scored)
+        return index + 1, any_ended, cache, history, jax.tree.map(record, sampled, scored)
 
-    made = _unscored(None, jnp.full((count, MAX_DECODE_STEPS), NO_TOKEN))
-    start = jnp.int32(0), jnp.bool(False), cache, rows.history, made
-    *_, cache, _, made = jax.lax.while_loop(lambda s: (s[0] < steps) & ~s[1], step, start)
-    return cache, made
+    sampled = _unscored(None, jnp.full((count, MAX_DECODE_STEPS), NO_TOKEN))
+    start = jnp.int32(0), jnp.bool(False), cache, rows.history, sampled
+    *_, cache, _, sampled = jax.lax.while_loop(should_continue, step, start)
+    return cache, sampled
 
 
 def beam_step(
@@ -164,7 +170,7 @@ def beam_step(
 
     Gives the log-probabilities and the ids of the `count` likeliest tokens to follow.
     """
-    columns = rows.position - rows.first
+    columns = rows.position - rows.history_start
     ids = jnp.take_along_axis(rows.history, columns[:, None], axis=1)
     inherited = jax.tree.map(lambda x: x[parents], cache)
     hidden, cache = model.forward(params, Tokens(ids, rows.position[:, None]), inherited)

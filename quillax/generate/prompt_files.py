@@ -15,7 +15,7 @@ from quillax.errors import InputError
 
 
 def read_prompts(path: PathLike) -> Iterator[tuple[str, Any]]:
-    """Each prompt's place for messages, and its text or its conversation."""
+    """Each prompt's file and line, for error messages, and its text or its conversation."""
     place = None
     for place, record in read_records(path):
         if isinstance(record, dict) and isinstance(record.get("prompt"), str):
@@ -49,23 +49,24 @@ def resumed_output(path: PathLike, identity: str) -> Iterator[tuple[IO[bytes], i
     """
     if not is_local(as_path(path)):
         raise InputError("The output is appended to, so it must be on a local disk.")
-    target, mark = Path(as_path(path).path), hashlib.sha256(ascii(identity).encode()).hexdigest()
-    record = target.with_name(f".{target.name}.job")
+    target = Path(as_path(path).path)
+    digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
+    sidecar = target.with_name(f".{target.name}.job")
     with contextlib.ExitStack() as stack:
         with writing(target):
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
-                stack.enter_context(filelock.FileLock(f"{record}.lock", blocking=False))
+                stack.enter_context(filelock.FileLock(f"{sidecar}.lock", blocking=False))
             except filelock.Timeout:
                 raise InputError(f"Another job is writing {target}.") from None
             is_new = not target.exists() or (target.is_file() and not target.stat().st_size)
-            if not is_new and not (record.exists() and record.read_bytes() == mark.encode()):
+            if not is_new and not (sidecar.exists() and sidecar.read_bytes() == digest.encode()):
                 raise InputError(
                     f"{target} holds something other than the results of these prompts, settings "
                     "and model. Delete it, or name another file."
                 )
             if is_new:
-                record.write_text(mark)
+                sidecar.write_text(digest)
             file = stack.enter_context(target.open("ab"))
             lines = size = 0
             with target.open("rb") as earlier:

@@ -43,7 +43,7 @@ def penalised(
         counted &= columns > positions[:, None] - window
         return jnp.zeros_like(logits).at[rows, history].add(counted.astype(logits.dtype))
 
-    def lowered() -> Logits:
+    def apply() -> Logits:
         repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
         generated = counts(prompt_length)
         return (
@@ -53,7 +53,7 @@ def penalised(
         )
 
     applies = jnp.any((repetition != 1) | (frequency != 0) | (presence != 0))
-    return jax.lax.cond(applies, lowered, lambda: logits)
+    return jax.lax.cond(applies, apply, lambda: logits)
 
 
 def sample(
@@ -65,17 +65,18 @@ def sample(
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
         return logits + jax.random.gumbel(key, logits.shape)  # The Gumbel-max trick.
 
-    greedy, random = _first_largest(logits), parameters.temperature > 0
+    greedy = _argmax(logits)
+    is_random = parameters.temperature > 0
 
     def drawn() -> Array:
         noisy = jax.vmap(draw)(parameters.key, positions, truncated(logits, parameters))
-        return jnp.where(random, _first_largest(noisy), greedy)
+        return jnp.where(is_random, _argmax(noisy), greedy)
 
-    return jax.lax.cond(random.any(), drawn, lambda: greedy)
+    return jax.lax.cond(is_random.any(), drawn, lambda: greedy)
 
 
-def _first_largest(logits: Logits) -> Int[Array, " rows"]:
-    """`argmax`, which on a CPU is not vectorised. A row with a NaN gives token 0."""
+def _argmax(logits: Logits) -> Int[Array, " rows"]:
+    """Faster than `jnp.argmax`, which a CPU does not vectorise. A row with a NaN gives token 0."""
     is_lower = logits < logits.max(axis=1, keepdims=True)
     return jnp.where(is_lower, logits.shape[1], jnp.arange(logits.shape[1])).min(axis=1)
 
@@ -84,27 +85,27 @@ def truncated(logits: Logits, parameters: SamplingParameters) -> Logits:
     """Temperature, top-k, top-p (nucleus), then min-p. Ties are kept or dropped together."""
     temperature = jnp.where(parameters.temperature > 0, parameters.temperature, 1)[:, None]
     logits = (logits - logits.max(axis=1, keepdims=True)) / temperature
-    logits = _likeliest(logits, jnp.ones_like(logits), parameters.top_k, parameters.top_k > 0)
+    logits = _keep_top_mass(logits, jnp.ones_like(logits), parameters.top_k, parameters.top_k > 0)
     probabilities = jnp.exp(logits)  # Relative to the likeliest token's.
-    logits = _likeliest(
+    logits = _keep_top_mass(
         logits, probabilities, parameters.top_p * probabilities.sum(axis=1), parameters.top_p < 1
     )
     return jnp.where(probabilities >= parameters.min_p[:, None], logits, -jnp.inf)
 
 
-def _likeliest(logits: Logits, mass: Logits, needed: Array, applies: Array) -> Logits:
+def _keep_top_mass(logits: Logits, mass: Logits, needed: Array, applies: Array) -> Logits:
     """Keep the fewest top logits, all at most 0, whose `mass` sums to `needed`.
 
     Sorting a vocabulary is slow, so this finds the cut-off one bit at a time: the bits of a
     positive float, read as an integer, have the same order as the float.
     """
-    gap = jnp.abs(logits).view(jnp.int32)
+    distance = jnp.abs(logits).view(jnp.int32)  # Below the top logit, as an integer.
 
     def refine(bit: int, cutoff: Array) -> Array:
         trial = cutoff | (1 << (30 - bit))
-        enough = jnp.sum(mass, axis=1, where=gap < trial[:, None]) >= needed
+        enough = jnp.sum(mass, axis=1, where=distance < trial[:, None]) >= needed
         return jnp.where(enough, cutoff, trial)
 
     bits = jnp.where(applies.any(), 31, 0)
     cutoff = jax.lax.fori_loop(0, bits, refine, jnp.zeros(len(logits), jnp.int32))
-    return jnp.where((gap <= cutoff[:, None]) | ~applies[:, None], logits, -jnp.inf)
+    return jnp.where((distance <= cutoff[:, None]) | ~applies[:, None], logits, -jnp.inf)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from quillax.batch import common_prefix_length
-from quillax.generate.caches import SLACK, Caches
+from quillax.generate.caches import RING_BUFFER_SLACK, Caches
 from quillax.generate.job import Job
 from quillax.generate.options import Sampling
 from quillax.generate.programs import MAX_DECODE_STEPS, Rows
@@ -46,35 +46,40 @@ class Slots:
     def longest_match(self, ids: Sequence[int]) -> tuple[int, int]:
         """The row that has cached the longest prefix of these tokens, and that prefix's length."""
 
-        def held(tokens: list[int]) -> int:
+        def reusable(tokens: list[int]) -> int:
             shared = common_prefix_length(tokens[:-1], ids)
-            # Decoding may have run some steps past the last token, and written over older ones.
+            if not self.caches.has_ring_buffer:
+                return shared
+            # Decoding may have run some steps past the last token. Once a ring buffer has wrapped,
+            # only its slack keeps those writes out of the attention window at the prefix's end.
             written = len(tokens) + MAX_DECODE_STEPS
-            is_lost = self.caches.rolls and written > max(self.length, shared + SLACK)
-            return 0 if is_lost else shared
+            is_overwritten = written > self.length and written - shared > RING_BUFFER_SLACK
+            return 0 if is_overwritten else shared
 
-        shared = [held(slot.tokens) for slot in self.slots]
+        shared = [reusable(slot.tokens) for slot in self.slots]
         return (int(np.argmax(shared)), max(shared)) if shared else (0, 0)
 
-    def fit(self, rows: int, tokens: int = 0) -> None:
+    def resize(self, rows: int, tokens: int = 0) -> None:
         """Take the smallest size for that many rows, and for the longest sequence's next token."""
         running = [row for row, slot in enumerate(self.slots) if slot.running]
-        count, longest = slot_count(rows), max(tokens, 1, *(len(job.ids) for job in self.jobs))
+        count = slot_count(rows)
+        longest = max(tokens, 1, *(len(job.ids) for job in self.jobs))
         length = self.caches.length_for(longest, count)
         if count == len(self.slots) and length == self.length:
             return
-        cache, slots = self.caches.empty(count, length), [self.slots[row] for row in running]
+        cache = self.caches.empty(count, length)
+        slots = [self.slots[row] for row in running]
         for new, (old, slot) in enumerate(zip(running, slots, strict=True)):
-            cache = self.caches.copied(self.cache, old, len(slot.tokens) - 1, cache, new)
+            cache = self.caches.copy_row(self.cache, old, cache, new, tokens=len(slot.tokens) - 1)
         self.cache, self.length = cache, length
         self.slots = slots + [Slot() for _ in range(count - len(slots))]
 
     def admit(self, job: Job, cache: Cache, rows: int) -> None:
         """Give a slot to a job whose prompt is in `cache`, when `rows` are to run in all."""
-        self.fit(max(rows, len(self.jobs) + 1), len(job.ids))  # Even if it was just cancelled.
+        self.resize(max(rows, len(self.jobs) + 1), len(job.ids))  # Even if it was just cancelled.
         free = [row for row, slot in enumerate(self.slots) if not slot.running]
         row = min(free, key=lambda row: len(self.slots[row].tokens))
-        self.cache = self.caches.copied(cache, 0, len(job.ids) - 1, self.cache, row)
+        self.cache = self.caches.copy_row(cache, 0, self.cache, row, tokens=len(job.ids) - 1)
         self.slots[row] = Slot(job, job.ids)
 
 
@@ -94,10 +99,10 @@ def rows_for(jobs: Sequence[Job | None], length: int) -> Rows:
             history[row, : len(seen)] = seen
     return Rows(
         history,
-        first=column(lambda job: job.penalty_window_start),
+        history_start=column(lambda job: job.penalty_window_start),
         position=column(lambda job: len(job.ids) - 1),
         remaining=column(lambda job: job.remaining),
-        stops=column(lambda job: not job.sampling.ignore_eos, bool),
+        stops_at_eos=column(lambda job: not job.sampling.ignore_eos, bool),
         wants_scores=column(lambda job: job.sampling.logprobs is not None, bool),
         penalties=Penalties(
             setting("repetition_penalty"),

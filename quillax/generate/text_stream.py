@@ -25,33 +25,38 @@ class TextStream:
         self.is_stopped, self._drops_space = False, drops_first_space
         self._stops = [to_utf8(stop) for stop in stops]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held, self._released = b"", 0
-        self._starts: list[int] = []
+        self._pending = b""  # Held back while it might begin a stop text.
+        self._released_bytes = 0
+        self._token_offsets: list[int] = []
 
     def add(self, token: bytes) -> None:
         if token and self._drops_space:
-            token, self._drops_space = token.removeprefix(b" "), False
-        self._starts.append(self._released + len(self._held))
-        old, self._held = len(self._held), self._held + token
-        found = (self._held.find(stop, max(0, old + 1 - len(stop))) for stop in self._stops)
+            token = token.removeprefix(b" ")
+            self._drops_space = False
+        searched = len(self._pending)
+        self._token_offsets.append(self._released_bytes + searched)
+        self._pending += token
+        found = (self._pending.find(stop, max(0, searched + 1 - len(stop))) for stop in self._stops)
         if (first := min((at for at in found if at >= 0), default=None)) is not None:
-            self._held, self.is_stopped = self._held[:first], True
+            self._pending = self._pending[:first]
+            self.is_stopped = True
 
     def release(self, *, is_last: bool) -> tuple[str, int]:
         """The new text that is certain, and how many tokens in all begin in the text so far."""
-        held = self._held
-        size = (
-            len(held)
-            if is_last
-            else min((_match_start(held, stop) for stop in self._stops), default=len(held))
-        )
-        self._held, self._released = held[size:], self._released + size
-        is_whole = not (self._held or self.is_stopped)
-        tokens = len(self._starts) if is_whole else bisect.bisect_left(self._starts, self._released)
-        return self._decoder.decode(held[:size], is_last), tokens
+        pending = self._pending
+        size = len(pending)
+        if self._stops and not is_last:
+            size = min(_partial_stop_start(pending, stop) for stop in self._stops)
+        self._pending = pending[size:]
+        self._released_bytes += size
+        if self._pending or self.is_stopped:
+            tokens = bisect.bisect_left(self._token_offsets, self._released_bytes)
+        else:
+            tokens = len(self._token_offsets)
+        return self._decoder.decode(pending[:size], is_last), tokens
 
 
-def _match_start(text: bytes, stop: bytes) -> int:
-    """Where the longest end of `text` that `stop` begins with starts."""
+def _partial_stop_start(text: bytes, stop: bytes) -> int:
+    """The index of the longest suffix of `text` that is a prefix of `stop`."""
     starts = range(max(0, len(text) + 1 - len(stop)), len(text) + 1)
     return next(at for at in starts if stop.startswith(text[at:]))

@@ -52,7 +52,9 @@ def density(tokenizer: Tokenizer, path: str, config: DataConfig) -> Density:
     found = find([path])
     if found.documents:
         pieces = sample_pieces(found.documents, config, SAMPLE_BYTES)
-        encode = tokenizer.encode_marked if config.special_tokens == "parse" else tokenizer.encode
+        encode = (
+            tokenizer.encode_with_special if config.special_tokens == "parse" else tokenizer.encode
+        )
         blocks = (np.array(encode(piece.decode()), int) for piece in pieces)
     else:
         stored = itertools.islice(open_tokens([path], config, tokenizer).blocks(), 16)
@@ -93,4 +95,4 @@ def batch_of(run_folder: PathLike, step: int, **moved: Any) -> list[Example]:
 
 
 def _spelled_markers(tokenizer: Tokenizer, ids: list[int]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(tokenizer.spellings.findall(tokenizer.decode(ids))))
+    return tuple(dict.fromkeys(tokenizer.special_pattern.findall(tokenizer.decode(ids))))

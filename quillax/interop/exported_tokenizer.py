@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from quillax.tokenizers.imported_tokenizer import ImportedTokenizer, printable, published
+from quillax.tokenizers.imported_tokenizer import ImportedTokenizer, hub_metadata, printable
 from quillax.tokenizers.tokenizer import Tokenizer
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
@@ -59,7 +59,7 @@ def definition(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def chat_templates(tokenizer: Tokenizer) -> str | list[dict[str, str]] | None:
     """The one template, or a list of named ones."""
-    default, others = tokenizer.usage.chat_template, published(tokenizer).templates
+    default, others = tokenizer.usage.chat_template, hub_metadata(tokenizer).templates
     if not others:
         return default
     every = {"default": default, **others}

@@ -10,7 +10,7 @@ from quillax.errors import InputError
 from quillax.generate.options import Sampling
 from quillax.interop.exported_tokenizer import token_names
 from quillax.interop.families import Json
-from quillax.tokenizers.imported_tokenizer import published
+from quillax.tokenizers.imported_tokenizer import hub_metadata
 from quillax.tokenizers.tokenizer import Tokenizer
 
 _TOKEN_IDS = ("bos_token_id", "pad_token_id")
@@ -87,7 +87,7 @@ def exported_generation(tokenizer: Tokenizer) -> Json:
     names, stops = token_names(tokenizer), tokenizer.stop_ids
     ids = {key: tokenizer.special.get(names.get(key.removesuffix("_id"), "")) for key in _TOKEN_IDS}
     ends = {"eos_token_id": stops if len(stops) > 1 else stops[0]}
-    return ids | published(tokenizer).generation | ends
+    return ids | hub_metadata(tokenizer).generation | ends
 
 
 def sampling_defaults(generation: Json) -> Json:
@@ -107,7 +107,7 @@ def sampling_defaults(generation: Json) -> Json:
 def sampling_for(tokenizer: Tokenizer, options: Mapping[str, Any]) -> Sampling:
     """The options, over the defaults that came with the model. What cannot be done is refused."""
     asked = Sampling.from_keys(options)
-    generation = published(tokenizer).generation
+    generation = hub_metadata(tokenizer).generation
     if options.keys() & {*_SAMPLING, "seed"} or asked.n > 1:  # These ask for a sample.
         generation = {k: v for k, v in generation.items() if (k, v) != ("do_sample", False)}
     unused = _SAMPLING if asked.beams else ("length_penalty",)

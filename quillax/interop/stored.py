@@ -39,7 +39,9 @@ def open_model(
 
 def open_unchecked(location: PathLike, step: int | None = None) -> "StoredModel":
     """The caller must refuse any plug-in before it asks for the weights, which would import it."""
-    return ImportedModel(location) if hub.is_foreign(location) else TrainedModel(location, step)
+    return (
+        ImportedModel(location) if hub.is_hugging_face(location) else TrainedModel(location, step)
+    )
 
 
 class StoredModel(abc.ABC):

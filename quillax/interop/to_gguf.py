@@ -15,7 +15,7 @@ from quillax.interop.families import family_of
 from quillax.interop.generation_config import exported_generation, sampling_defaults
 from quillax.interop.stored import StoredModel
 from quillax.model.positions import rope_scaling
-from quillax.tokenizers.imported_tokenizer import published
+from quillax.tokenizers.imported_tokenizer import hub_metadata
 from quillax.tokenizers.tokenizer import Tokenizer
 
 # llama.cpp takes a pre-tokenizer by name. The keys are CRC-32s of `_split_patterns`.
@@ -131,7 +131,7 @@ def _add_settings(writer: Any, config: ModelConfig) -> None:
 
 
 def _add_sampling(writer: Any, tokenizer: Tokenizer) -> None:
-    defaults = sampling_defaults(published(tokenizer).generation)
+    defaults = sampling_defaults(hub_metadata(tokenizer).generation)
     for ours, theirs in _SAMPLING_KEYS.items():
         if ours in defaults:
             add = writer.add_int32 if ours == "top_k" else writer.add_float32
@@ -171,7 +171,7 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     )
     writer.add_bos_token_id(start if start in entries else tokenizer.end_of_text)
     writer.add_add_bos_token(bool(usage.start_ids))
-    writer.add_add_eos_token(bool(published(tokenizer).end_ids))
+    writer.add_add_eos_token(bool(hub_metadata(tokenizer).end_ids))
     if (padding := tokenizer.special.get(named.get("pad_token", ""))) is not None:
         writer.add_pad_token_id(padding)
     if templates := chat_templates(tokenizer):

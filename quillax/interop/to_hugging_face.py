@@ -16,7 +16,7 @@ from quillax.common.hub import (
     CONFIG_FILE,
     GENERATION_FILE,
     INDEX_FILE,
-    SETTINGS_FILE,
+    TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
     WEIGHTS_FILE,
 )
@@ -30,7 +30,7 @@ from quillax.interop.families import FAMILIES, family_of
 from quillax.interop.generation_config import exported_generation
 from quillax.interop.names import LLAMA
 from quillax.interop.stored import StoredModel
-from quillax.tokenizers.imported_tokenizer import ImportedTokenizer, published
+from quillax.tokenizers.imported_tokenizer import ImportedTokenizer, hub_metadata
 from quillax.tokenizers.tokenizer import Tokenizer
 
 SHARD_BYTES = 2**31
@@ -58,7 +58,7 @@ def written_config(config: ModelConfig, tokenizer: Tokenizer | None) -> ModelCon
 def write(stored: StoredModel, folder: Path, precision: Precision) -> None:
     tokenizer = stored.tokenizer
     config = written_config(stored.config.model, tokenizer)
-    names, stops, extras = token_names(tokenizer), tokenizer.stop_ids, published(tokenizer)
+    names, stops, extras = token_names(tokenizer), tokenizer.stop_ids, hub_metadata(tokenizer)
     generation = exported_generation(tokenizer)
     records: dict[str, Any] = {
         CONFIG_FILE: exported_config(config, stored.model().vocab_size)
@@ -67,7 +67,7 @@ def write(stored: StoredModel, folder: Path, precision: Precision) -> None:
         | {"dtype": precision, "torch_dtype": precision},
         GENERATION_FILE: generation,
         TOKENIZER_FILE: definition(tokenizer),
-        SETTINGS_FILE: extras.settings
+        TOKENIZER_CONFIG_FILE: extras.settings
         | names
         | {
             "tokenizer_class": "PreTrainedTokenizerFast",

@@ -32,22 +32,26 @@ class BulkEncoder:
     def __init__(self, tokenizer: Tokenizer, *, threads: bool) -> None:
         self.tokenizer, self.threads = tokenizer, threads
         self._fast: Any = None
-        self._age = BYTES_BEFORE_RENEWAL
+        self._bytes_encoded = BYTES_BEFORE_RENEWAL
 
     def __call__(
         self, texts: list[bytes], begins: Sequence[bool] = ()
     ) -> tuple[np.ndarray, np.ndarray]:
-        """All ids end to end, and how many each text has. By default each begins a document."""
+        """All ids end to end, and how many each text has.
+
+        `begins` says whether each text begins a document. By default they all do.
+        """
         if isinstance(self.tokenizer, ImportedTokenizer):
             return _joined(self.tokenizer.encode_many(texts, begins or [True] * len(texts)))
         if self.tokenizer.is_bytes:
             return np.frombuffer(b"".join(texts), np.uint8), np.array(list(map(len, texts)))
-        if self._age >= BYTES_BEFORE_RENEWAL:
-            self._fast, self._age = None, 0
+        if self._bytes_encoded >= BYTES_BEFORE_RENEWAL:
+            self._fast = None  # Frees the old one's memory first.
+            self._bytes_encoded = 0
             self._fast = _gigatoken(self.tokenizer)
         if self._fast is None:
             return _joined([self._by_tiktoken(text) for text in texts])
-        self._age += sum(map(len, texts))
+        self._bytes_encoded += sum(map(len, texts))
         rows = self._fast.encode_batch(texts, parallel=self.threads).layout
         ids, edges = np.asarray(rows.content.data), np.asarray(rows.offsets, np.int64)
         if not (disputed := self._disputed_texts(texts)):
@@ -62,17 +66,17 @@ class BulkEncoder:
 
     def _disputed_texts(self, texts: list[bytes]) -> list[int]:
         """The texts on which the two encoders might differ."""
-        disputes = _disputes(self.tokenizer.pattern)
-        any_disputed = disputes.occur_in(b"".join(texts))
+        disagreements = _disagreements(self.tokenizer.pattern)
+        any_disputed = disagreements.occur_in(b"".join(texts))
         return [
             number
             for number, text in enumerate(texts)
-            if (any_disputed and disputes.occur_in(text))
+            if (any_disputed and disagreements.occur_in(text))
             or (len(text) > MAX_BLANK_RUN and len([*split_blank_runs(text.decode())]) > 1)
         ]
 
 
-class _Disputes:
+class _Disagreements:
     """The characters that the two encoders class differently.
 
     They follow different editions of Unicode, so a new letter can be punctuation to one of them.
@@ -95,7 +99,7 @@ class _Disputes:
         return bool(self._disputed[codes].any())
 
 
-_disputes = functools.cache(_Disputes)
+_disagreements = functools.cache(_Disagreements)
 
 
 def _gigatoken(tokenizer: Tokenizer) -> Any:

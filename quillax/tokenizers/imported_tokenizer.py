@@ -13,7 +13,7 @@ import numpy as np
 from quillax.common.hub import (
     CONFIG_FILE,
     GENERATION_FILE,
-    SETTINGS_FILE,
+    TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
     ModelFiles,
 )
@@ -22,7 +22,7 @@ from quillax.tokenizers.tokenizer import END_OF_TEXT, Tokenizer, Usage, to_utf8
 from quillax.tokenizers.tokenizer_files import (
     Json,
     TokenizerFiles,
-    parsed,
+    load_backend,
     surrounding_ids,
     with_prefix_space,
 )
@@ -35,8 +35,8 @@ _FROM_PRINTABLE = {code: byte for byte, code in _TO_PRINTABLE.items()}
 _SPACE = "\u2581"  # SentencePiece's.
 
 
-class Published(msgspec.Struct, frozen=True):
-    """What else came with a Hugging Face model. Runs keep it, and exports hand it on."""
+class HubMetadata(msgspec.Struct, frozen=True):
+    """Metadata that came with a Hugging Face model. Runs store it, and exports write it again."""
 
     generation: Json = {}
     """The content of generation_config.json."""
@@ -65,7 +65,8 @@ class ImportedTokenizer(Tokenizer):
     """The content of tokenizer.json."""
     separator: str = END_OF_TEXT
     """The special token that each document follows."""
-    published: Published = field(default_factory=Published, repr=False)
+    published: HubMetadata = field(default_factory=HubMetadata, repr=False)
+    """Named as it is stored in vocabulary.json."""
 
     @classmethod
     def from_files(cls, files: ModelFiles, generation: Json | None = None) -> "ImportedTokenizer":
@@ -76,23 +77,32 @@ class ImportedTokenizer(Tokenizer):
             tokens, special = _vocabulary(backend)
 
         # As in transformers, the generation settings override the model's.
-        listed = (files.record(name, _Ends).eos_token_id for name in (GENERATION_FILE, CONFIG_FILE))
-        ends: list[int] = next(
-            (np.ravel(each).tolist() for each in listed if each not in (None, [])), []
-        )
-        ends += [special[name] for name in [names.get("eos_token")] if name in special]
+        ends: list[int] = []
+        for name in (GENERATION_FILE, CONFIG_FILE):
+            listed = files.record(name, _Ends).eos_token_id
+            if listed is not None and listed != []:
+                ends = listed if isinstance(listed, list) else [listed]
+                break
+        if (eos_token := names.get("eos_token")) in special:
+            ends.append(special[eos_token])
         stop_ids = tuple(dict.fromkeys(end for end in ends if 0 <= end < len(tokens)))
         start_ids, end_ids = surrounding_ids(backend)
 
-        spelled = {number: name for name, number in special.items()}
+        names_by_id = {number: name for name, number in special.items()}
         candidates = (*start_ids, special.get(END_OF_TEXT), *stop_ids)
-        if not (separator := next((spelled[each] for each in candidates if each in spelled), None)):
-            raise InputError(f"{files.name} has no end token. Set eos_token in {SETTINGS_FILE}.")
+        if not (
+            separator := next(
+                (names_by_id[each] for each in candidates if each in names_by_id), None
+            )
+        ):
+            raise InputError(
+                f"{files.name} has no end token. Set eos_token in {TOKENIZER_CONFIG_FILE}."
+            )
         templates = dict(read.templates)
         usage = Usage(stop_ids, templates.pop("default", None), names, start_ids)
-        extras = Published(generation or {}, read.other_settings, templates, end_ids)
+        extras = HubMetadata(generation or {}, read.other_settings, templates, end_ids)
         tokenizer = cls(files.name, "", tokens, special, usage, backend.to_str(), separator, extras)
-        tokenizer.__dict__["_plain"] = _never_marking(backend)  # Spares parsing it again.
+        tokenizer.__dict__["_backend"] = _specials_as_text(backend)  # Spares parsing it again.
         return tokenizer
 
     @property
@@ -113,17 +123,17 @@ class ImportedTokenizer(Tokenizer):
         return hashlib.sha256(content).hexdigest()[:16]
 
     def encode(self, text: str, *, continues: bool = False) -> list[int]:
-        return _ids(self._plain_continuing if continues else self._plain, text)
+        return _ids(self._continuing_backend if continues else self._backend, text)
 
-    def encode_marked(self, text: str, *, continues: bool = False) -> list[int]:
-        return _ids(self._marking_continuing if continues else self._marking, text)
+    def encode_with_special(self, text: str, *, continues: bool = False) -> list[int]:
+        return _ids(self._special_continuing_backend if continues else self._special_backend, text)
 
     def encode_many(self, texts: list[bytes], begins: Sequence[bool]) -> list[np.ndarray]:
         def encoded(backend: Any, wanted: bool) -> Any:
             batch = [t.decode() for t, first in zip(texts, begins, strict=True) if first == wanted]
             return iter(backend.encode_batch_fast(batch, add_special_tokens=False))
 
-        firsts, others = encoded(self._plain, True), encoded(self._plain_continuing, False)
+        firsts, others = encoded(self._backend, True), encoded(self._continuing_backend, False)
         return [np.array(next(firsts if first else others).ids, np.uint32) for first in begins]
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -134,40 +144,43 @@ class ImportedTokenizer(Tokenizer):
     def drops_first_space(self) -> bool:
         """SentencePiece's decoder takes off the space that its encoder puts before a text."""
         ids = self.encode("a") if self._adds_a_space else self.encode(" a")
-        return self._plain.decode(ids) == "a"
+        return self._backend.decode(ids) == "a"
 
     @functools.cached_property
     def _adds_a_space(self) -> bool:
         return self.decode_bytes(self.encode("a")) == b" a"
 
-    @functools.cached_property
-    def _plain(self) -> Any:
-        return _never_marking(parsed(self.definition))
+    # Four variants: special tokens are parsed or stay text, and a text that continues another
+    # gets no prefix space.
 
     @functools.cached_property
-    def _marking(self) -> Any:
-        return parsed(self.definition)
+    def _backend(self) -> Any:
+        return _specials_as_text(load_backend(self.definition))
 
     @functools.cached_property
-    def _plain_continuing(self) -> Any:
-        return _never_marking(self._without_space()) if self._adds_a_space else self._plain
+    def _special_backend(self) -> Any:
+        return load_backend(self.definition)
 
     @functools.cached_property
-    def _marking_continuing(self) -> Any:
-        return self._without_space() if self._adds_a_space else self._marking
+    def _continuing_backend(self) -> Any:
+        return _specials_as_text(self._without_space()) if self._adds_a_space else self._backend
+
+    @functools.cached_property
+    def _special_continuing_backend(self) -> Any:
+        return self._without_space() if self._adds_a_space else self._special_backend
 
     def _without_space(self) -> Any:
-        return parsed(with_prefix_space(self.definition, False))
+        return load_backend(with_prefix_space(self.definition, False))
 
 
-def published(tokenizer: Tokenizer) -> Published:
+def hub_metadata(tokenizer: Tokenizer) -> HubMetadata:
     """Nothing comes with a tokenizer of our own."""
-    return tokenizer.published if isinstance(tokenizer, ImportedTokenizer) else Published()
+    return tokenizer.published if isinstance(tokenizer, ImportedTokenizer) else HubMetadata()
 
 
 def without_generation_config(tokenizer: Tokenizer) -> Tokenizer:
     """Also without any end token after prompts, which likewise suits only one model's weights."""
-    own = published(tokenizer)
+    own = hub_metadata(tokenizer)
     if not (isinstance(tokenizer, ImportedTokenizer) and (own.generation or own.end_ids)):
         return tokenizer
     return replace(tokenizer, published=msgspec.structs.replace(own, generation={}, end_ids=()))
@@ -178,7 +191,7 @@ def printable(token: bytes) -> str:
     return token.decode("latin-1").translate(_TO_PRINTABLE)
 
 
-def _never_marking(backend: Any) -> Any:
+def _specials_as_text(backend: Any) -> Any:
     backend.encode_special_tokens = True
     return backend
 

@@ -12,7 +12,7 @@ _EDGE_BYTES = 256
 HOW_TO_PARSE = "Use --data.special-tokens parse to read such spellings as special tokens"
 
 
-def without_rendered_chats(
+def refusing_rendered_chats(
     pieces: Iterable[tuple[bytes, bool]], name: str, tokenizer: Tokenizer
 ) -> Iterator[tuple[bytes, bool]]:
     """A file's pieces. A document that opens with a marker or ends as a turn does is refused.
@@ -24,7 +24,8 @@ def without_rendered_chats(
     openings = tuple(marker.encode() for marker in markers)
     first_bytes = {opening[:1] for opening in openings}
     closings = tuple(marker.encode() for marker in markers & ends)
-    separator, warned = END_OF_TEXT.encode(), END_OF_TEXT not in tokenizer.special
+    separator = END_OF_TEXT.encode()
+    should_warn = END_OF_TEXT in tokenizer.special
     document = 0
     for text, begins in pieces:
         if begins:
@@ -39,15 +40,15 @@ def without_rendered_chats(
                 f"learnt as ordinary text. {HOW_TO_PARSE}, or --data.special-tokens text to keep "
                 "them as text. To score only the replies, give the chats as messages."
             )
-        if not warned and separator in text:
+        if should_warn and separator in text:
             log.warning(f"{name} spells {END_OF_TEXT}, which stays text. {HOW_TO_PARSE}.")
-            warned = True
+            should_warn = False
         yield text, begins
 
 
 def is_rendered_prompt(text: str, tokenizer: Tokenizer) -> bool:
     """Whether a prompt opens with a marker and has another, as a template leaves it."""
-    markers = tokenizer.spellings
+    markers = tokenizer.special_pattern
     return bool(markers.match(text.lstrip())) and len(markers.findall(text)) > 1
 
 
@@ -57,7 +58,7 @@ def parsed_ids(
     """All ids end to end, with spellings read as special tokens, and how many each text has."""
     pieces = []
     for text, first in zip(texts, begins, strict=True):
-        ids = tokenizer.encode_marked(text.decode(), continues=not first)
+        ids = tokenizer.encode_with_special(text.decode(), continues=not first)
         # The store puts this token between documents, so one at an edge would be doubled.
         if first and len(ids) > 1 and ids[0] == tokenizer.end_of_text:
             del ids[0]

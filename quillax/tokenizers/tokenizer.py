@@ -25,7 +25,7 @@ LLAMA3_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
-# tiktoken's regex engine overflows its stack on about a million blanks in a row.
+# tiktoken's regex engine overflows its stack on about a million whitespace characters in a row.
 MAX_BLANK_RUN = 100_000
 _BLANK_RUN = re.compile(r"\s+")
 
@@ -37,7 +37,7 @@ class Usage(msgspec.Struct, frozen=True):
     """Those that end a completion, if not end-of-text alone."""
     chat_template: str | None = None
     names: dict[str, str] = {}
-    """The spellings of `bos_token` and its like, which templates use."""
+    """transformers' special tokens map, such as {"bos_token": "<s>"}, which templates use."""
     start_ids: tuple[int, ...] = ()
     """Those that go before a prompt."""
 
@@ -111,15 +111,15 @@ class Tokenizer:
         pieces = split_blank_runs(text)
         return [token for piece in pieces for token in self._encoding.encode_ordinary(piece)]
 
-    def encode_marked(self, text: str, *, continues: bool = False) -> list[int]:
-        """As `encode`, but a special token's spelling becomes that token. Not for users' text."""
+    def encode_with_special(self, text: str, *, continues: bool = False) -> list[int]:
+        """As `encode`, but special tokens in the text are parsed. Not for users' text."""
         ids: list[int] = []
-        for number, piece in enumerate(self.spellings.split(text)):
+        for number, piece in enumerate(self.special_pattern.split(text)):
             ids += [self.special[piece]] if number % 2 else self.encode(piece)
         return ids
 
     @functools.cached_property
-    def spellings(self) -> re.Pattern[str]:
+    def special_pattern(self) -> re.Pattern[str]:
         """Matches any special token, as one group."""
         longest_first = sorted(self.special, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first))})")

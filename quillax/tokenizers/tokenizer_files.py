@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 
 from quillax.common.hub import (
-    ADDED_FILE,
+    ADDED_TOKENS_FILE,
     CONFIG_FILE,
-    NAMES_FILE,
-    SETTINGS_FILE,
+    SPECIAL_TOKENS_FILE,
     TEMPLATE_FILE,
+    TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
     ModelFiles,
 )
@@ -30,7 +30,7 @@ _UNIMPLEMENTED = (
     "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
 )
 # Quillax does not use these, and an export hands them on.
-_KEPT = ("padding_side", "truncation_side", "split_special_tokens")
+_PASSED_THROUGH = ("padding_side", "truncation_side", "split_special_tokens")
 
 
 class _Token(msgspec.Struct):
@@ -65,19 +65,23 @@ class _Model(msgspec.Struct):
 
 
 class TokenizerFiles:
-    """transformers 5 rebuilds some tokenizers by its own rules. This keeps the file's."""
+    """Follows tokenizer.json, even where transformers 5 would rebuild the tokenizer its own way."""
 
     def __init__(self, files: ModelFiles) -> None:
         files.require(
             TOKENIZER_FILE, "Save its tokenizer there with transformers' save_pretrained."
         )
         self._files, self._model = files, files.record(CONFIG_FILE, _Model)
-        own, legacy = files.json(SETTINGS_FILE), files.json(NAMES_FILE)
-        self._given = legacy | own if "added_tokens_decoder" in own else own | legacy
-        with files.parsing(SETTINGS_FILE):
-            self._settings = msgspec.convert(self._given, _Settings, str_keys=True)
-            for key in filter(self._given.get, _UNIMPLEMENTED):
-                raise InputError(f"{key} is not implemented.")
+        settings, legacy = files.json(TOKENIZER_CONFIG_FILE), files.json(SPECIAL_TOKENS_FILE)
+        # As in transformers, special_tokens_map.json wins only over settings of the old format.
+        self._raw_settings = (
+            legacy | settings if "added_tokens_decoder" in settings else settings | legacy
+        )
+        with files.parsing(TOKENIZER_CONFIG_FILE):
+            self._settings = msgspec.convert(self._raw_settings, _Settings, str_keys=True)
+            for key in _UNIMPLEMENTED:
+                if self._raw_settings.get(key):
+                    raise InputError(f"{key} is not implemented.")
             self.templates = self._templates()
             if self._settings.split_special_tokens and self.templates:
                 raise InputError("split_special_tokens is not implemented with a chat template.")
@@ -85,8 +89,8 @@ class TokenizerFiles:
             usual = _FAMILY_CLASSES.get(self._model.model_type or "", "")
             self._class = declared.removesuffix("Fast") or usual
         with files.parsing(TOKENIZER_FILE):
-            self.backend = parsed(self._definition())
-        with files.parsing(SETTINGS_FILE):
+            self.backend = load_backend(self._definition())
+        with files.parsing(TOKENIZER_CONFIG_FILE):
             self.names = self._names()
             self._add_tokens()
             self._add_start_token()
@@ -95,11 +99,13 @@ class TokenizerFiles:
     @property
     def other_settings(self) -> Json:
         """What else an export's tokenizer_config.json needs, to be as this one is."""
-        kept = {key: self._given[key] for key in _KEPT if key in self._given}
+        kept = {
+            key: self._raw_settings[key] for key in _PASSED_THROUGH if key in self._raw_settings
+        }
         if self._class == "LlamaTokenizer":
             kept.setdefault("padding_side", "left")
-        if unnamed := self._unnamed_special_tokens():
-            kept["additional_special_tokens"] = unnamed
+        if additional := self._additional_special_tokens():
+            kept["additional_special_tokens"] = additional
         return kept
 
     def _definition(self) -> str:
@@ -127,16 +133,18 @@ class TokenizerFiles:
     def _names(self) -> dict[str, str]:
         """The spellings of `bos_token` and its like."""
         assumed = _CLASS_TOKENS.get(self._class, {})
-        given: Json = {key: name for key, name in assumed.items() if self._has(name)} | self._given
+        given: Json = {
+            key: name for key, name in assumed.items() if self._has(name)
+        } | self._raw_settings
         if isinstance(self._settings.extra_special_tokens, dict):
-            given |= self._given["extra_special_tokens"]
+            given |= self._raw_settings["extra_special_tokens"]
         return {
             key: _content(msgspec.convert(token, str | _Token))
             for key, token in given.items()
             if key.endswith("_token") and token and not key.startswith("add_")
         }
 
-    def _unnamed_special_tokens(self) -> list[str]:
+    def _additional_special_tokens(self) -> list[str]:
         extra = self._settings.extra_special_tokens
         listed = extra if extra and isinstance(extra, list) else None
         return [*map(_content, listed or self._settings.additional_special_tokens or [])]
@@ -145,13 +153,11 @@ class TokenizerFiles:
         """The settings may list tokens that tokenizer.json lacks, or give them other flags."""
         from tokenizers import AddedToken
 
-        special = [*self.names.values(), *self._unnamed_special_tokens()]
-        present, listed = (
-            self.backend.get_added_tokens_decoder(),
-            self._settings.added_tokens_decoder,
-        )
+        special = [*self.names.values(), *self._additional_special_tokens()]
+        present = self.backend.get_added_tokens_decoder()
+        listed = self._settings.added_tokens_decoder
         if listed is None:
-            legacy = self._files.record(ADDED_FILE, dict[str, int])
+            legacy = self._files.record(ADDED_TOKENS_FILE, dict[str, int])
             listed = {
                 number: _Token(content, special=content in special)
                 for content, number in legacy.items()
@@ -189,13 +195,13 @@ class TokenizerFiles:
         parts["added_tokens"] = [
             token for token in parts["added_tokens"] if token["id"] < size or not token["special"]
         ]
-        self.backend = parsed(msgspec.json.encode(parts).decode())
+        self.backend = load_backend(msgspec.json.encode(parts).decode())
 
     def _has(self, token: str) -> bool:
         return self.backend.token_to_id(token) is not None
 
 
-def parsed(definition: str) -> Any:
+def load_backend(definition: str) -> Any:
     """The `tokenizers` library's tokenizer for the content of a tokenizer.json."""
     import tokenizers
 

@@ -8,7 +8,7 @@ from quillax.common import hub
 from quillax.common.files import PathLike, as_path
 from quillax.common.records import read_record
 from quillax.errors import InputError, suggest
-from quillax.tokenizers.imported_tokenizer import ImportedTokenizer, Published
+from quillax.tokenizers.imported_tokenizer import HubMetadata, ImportedTokenizer
 from quillax.tokenizers.tokenizer import (
     END_OF_TEXT,
     FORMAT_VERSION,
@@ -39,7 +39,7 @@ class _Saved(msgspec.Struct):
     usage: Usage = Usage()
     definition: str | None = None
     separator: str = END_OF_TEXT
-    published: Published = Published()
+    published: HubMetadata = HubMetadata()
 
 
 def load_tokenizer(source: PathLike) -> Tokenizer:
@@ -47,29 +47,29 @@ def load_tokenizer(source: PathLike) -> Tokenizer:
     if source == "bytes":
         return Tokenizer.from_tokens("bytes", SINGLE_BYTES)
     if source in STOCK_SIZES:
-        return _stock(str(source))
-    if hub.is_foreign(source):
+        return _from_tiktoken(str(source))
+    if hub.is_hugging_face(source):
         return ImportedTokenizer.from_files(hub.ModelFiles(source))
     path = as_path(source)
     if not path.exists():
         advice = suggest(str(source), ["bytes", *STOCK_SIZES])
         raise InputError(f"The tokenizer {source} is neither a known name nor a path. {advice}")
     saved = read_record(path / VOCABULARY_FILE if path.is_dir() else path, _Saved)
-    common = saved.name, saved.pattern, saved.tokens, saved.special, saved.usage
+    base_fields = saved.name, saved.pattern, saved.tokens, saved.special, saved.usage
     ids = saved.special.get(saved.separator, -1), *saved.usage.stop_ids, *saved.usage.start_ids
     has_bytes = saved.definition or set(SINGLE_BYTES) <= set(saved.tokens)
     if not (has_bytes and all(0 <= each < len(saved.tokens) for each in ids)):
         raise InputError(f"{path} is damaged: it lacks the end-of-text token or a single byte.")
     if saved.definition:
-        return ImportedTokenizer(*common, saved.definition, saved.separator, saved.published)
-    return Tokenizer(*common)
+        return ImportedTokenizer(*base_fields, saved.definition, saved.separator, saved.published)
+    return Tokenizer(*base_fields)
 
 
-def _stock(name: str) -> Tokenizer:
+def _from_tiktoken(name: str) -> Tokenizer:
     from tiktoken_ext.openai_public import ENCODING_CONSTRUCTORS
 
     try:
-        stock = ENCODING_CONSTRUCTORS[name]()
+        encoding = ENCODING_CONSTRUCTORS[name]()
     except OSError as error:
         raise InputError(
             f"Could not download the {name} vocabulary ({type(error).__name__}). On a machine with "
@@ -77,6 +77,6 @@ def _stock(name: str) -> Tokenizer:
             "local file as --data.tokenizer."
         ) from None
     tokens = [b""] * STOCK_SIZES[name]
-    for token, rank in stock["mergeable_ranks"].items():
+    for token, rank in encoding["mergeable_ranks"].items():
         tokens[rank] = token
-    return Tokenizer(name, stock["pat_str"], tokens, stock["special_tokens"])
+    return Tokenizer(name, encoding["pat_str"], tokens, encoding["special_tokens"])

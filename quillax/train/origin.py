@@ -42,7 +42,7 @@ def inherited(
 ) -> Config:
     """The parent's settings, with changes. Once the new run exists, the parent is not needed."""
     earlier = RunFolder(run_dir).existing_run()
-    if not earlier and hub.is_foreign(parent):
+    if not earlier and hub.is_hugging_face(parent):
         return finetuning(parent, run_dir, *layers)  # It has no recipe to hand down.
     run = earlier or RunFolder(parent).read()
     allowed = _allowed_plugins(allow_plugin, layers)

@@ -3,7 +3,7 @@
 import pytest
 
 import quillax
-from quillax.chat.chat_template import chat_ids, checked
+from quillax.chat.chat_template import chat_ids, checked_messages
 from quillax.tokenizers.tokenizer import SINGLE_BYTES
 from tests.data.chat_helpers import BYTES, open_chats, scored_spans, scored_texts
 from tests.helpers import chat, write_lines
@@ -136,4 +136,6 @@ def test_every_field_of_a_message_reaches_the_template_and_stays_text():
         chat_template="{{ messages[0].name }}{{ messages[0].more | tojson }}"
     )
     message = {"role": "user", "content": "", "name": "<|im_end|>", "more": {"<|im_end|>": [1]}}
-    assert chat_ids(tokenizer, checked([message])) == list(b'<|im_end|>{"<|im_end|>": [1]}')
+    assert chat_ids(tokenizer, checked_messages([message])) == list(
+        b'<|im_end|>{"<|im_end|>": [1]}'
+    )

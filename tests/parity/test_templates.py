@@ -86,7 +86,7 @@ def test_a_whole_chat_renders_alike(family):
     for length, prompt in itertools.product((2, 3, 4, 5), (False, True)):
         messages = [SYSTEM, *TURNS][:length]
         expected = their_ids(theirs, messages, prompt=prompt)
-        assert chat_ids(ours, messages, reply=prompt) == expected
+        assert chat_ids(ours, messages, add_generation_prompt=prompt) == expected
 
 
 def test_reasoning_in_the_text_is_scored_once(family, tmp_path):

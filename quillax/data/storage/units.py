@@ -80,7 +80,7 @@ class Unit:
         for file in self.files:
             pieces = read_pieces(file, self.config, advance)
             if self.config.special_tokens is None:
-                pieces = markers.without_rendered_chats(
+                pieces = markers.refusing_rendered_chats(
                     pieces, shown(file.location), self.tokenizer
                 )
             yield from pieces
