@@ -74,8 +74,9 @@ class Config:
         and yields to any of them that comes with it or after it.
         """
         merged = self.to_dict()
-        optimizer_of_rate: str | None = self.optimizer.name
-        batch_follows_size = False
+        # None means that the rate came without an optimizer's name, and so suits any.
+        rate_was_set_for: str | None = self.optimizer.name
+        derive_batch_size = False
         for layer in layers:
             sets_batch = False
             for section, table in layer.items():
@@ -85,22 +86,23 @@ class Config:
                     raise InputError(f"{section} must be a table of settings: [{section}].")
                 changes = {key.replace("-", "_"): value for key, value in table.items()}
                 if any(changes.get(budget) is not None for budget in BUDGETS):
-                    changes = dict.fromkeys(BUDGETS & merged[section].keys()) | changes
+                    cleared = {budget: None for budget in BUDGETS if budget in merged[section]}
+                    changes = cleared | changes
                 if section == "model" and "size" in changes:
                     shape = shape_for(changes.pop("size"))
                     changes = shape | changes
-                    batch_follows_size = True
+                    derive_batch_size = True
                 if "batch_size" in changes:
                     sets_batch = True
                 if "learning_rate" in changes:
-                    optimizer_of_rate = changes.get("name")
+                    rate_was_set_for = changes.get("name")
                 merged[section] |= changes
             if sets_batch:
-                batch_follows_size = False
-        if optimizer_of_rate not in (None, merged["optimizer"]["name"]):
+                derive_batch_size = False
+        if rate_was_set_for not in (None, merged["optimizer"]["name"]):
             merged["optimizer"]["learning_rate"] = None
         config = Config(**{name: SECTIONS[name].from_keys(merged[name]) for name in SECTIONS})
-        if batch_follows_size:
+        if derive_batch_size:
             rows = batch_size_for(config.model.width, config.row_length)
             return config.updated({"train": {"batch_size": rows}})
         return config

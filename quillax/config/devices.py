@@ -19,7 +19,7 @@ class MeshConfig(Settings):
 
     PREFIX = "mesh."
 
-    data: Size | None = setting(None, "Copies of the model. By default, all devices left over.")
+    data: Size | None = setting(None, "Data-parallel replicas. By default, all devices left over.")
     fsdp: Size = setting(1, "Devices that split the batch, the weights and the optimizer state.")
     context: Size = setting(1, "Devices that split each sequence.")
     tensor: Size = setting(1, "Devices that split the heads, the MLP and the vocabulary.")
@@ -37,7 +37,9 @@ class ClusterConfig(Settings):
 
     def validate(self) -> None:
         given = (self.coordinator, self.num_processes, self.process_id)
-        if None in given and given not in [(None, None, None), (None, 1, None)]:
+        is_unset = given == (None, None, None)
+        is_single_process = given == (None, 1, None)
+        if None in given and not (is_unset or is_single_process):
             raise InputError("Give --coordinator, --num-processes and --process-id together.")
         if self.coordinator is not None and not re.fullmatch(r".+:\d+", self.coordinator):
             raise InputError(f"coordinator cannot be {self.coordinator!r}. Write HOST:PORT.")

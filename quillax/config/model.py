@@ -1,6 +1,7 @@
 """The settings of a model."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -58,16 +59,17 @@ class ModelConfig(Settings):
         None, "Rows in a hashed table of embeddings for pairs of tokens. It cannot be exported."
     )
     matches: bool = setting(
-        False, "Embed what followed the latest tokens when they last came. It cannot be exported."
+        False,
+        "Embed the token that followed the current n-gram last time. It cannot be exported.",
     )
     attention_gate: bool = setting(
-        False, "Let each token turn each head's output up or down. It cannot be exported."
+        False, "Gated attention: each token scales each head's output. It cannot be exported."
     )
     bias: Literal["none", "qkv", "attention", "all"] = setting(
         "none", "Which of the blocks' linear layers have a bias."
     )
     positions: PositionScheme = setting("rope", "The positional encoding.")
-    relative_distance: Size = setting(16, "Relative positions tell distances apart up to this.")
+    relative_distance: Size = setting(16, "Relative positions clip distances to this.")
     rope_base: Positive = setting(10_000.0, "Base of RoPE's wavelengths.")
     rope_factor: Positive = setting(1.0, "Stretches RoPE's wavelengths, to extend a context.")
     rope_bands: tuple[Positive, ...] = setting(
@@ -96,6 +98,7 @@ class ModelConfig(Settings):
 
     @property
     def has_source(self) -> bool:
+        """Whether an encoder reads a source sequence, which the decoder attends to."""
         return self.architecture == "encoder-decoder"
 
     @property
@@ -104,6 +107,7 @@ class ModelConfig(Settings):
 
     @property
     def reads_earlier_ids(self) -> bool:
+        """Whether a token's embedding also depends on the tokens before it."""
         return bool(self.bigrams or self.matches)
 
     @property
@@ -111,7 +115,7 @@ class ModelConfig(Settings):
         return self.positions in ("learned", "sinusoidal")
 
     @property
-    def rolls(self) -> bool:
+    def has_ring_buffer(self) -> bool:
         """Whether it can generate without limit, since no layer needs more than recent tokens."""
         is_windowed = all(spec.window for spec in self.layer_specs)
         is_unbounded = self.architecture == "decoder" and not self.has_absolute_positions
@@ -195,10 +199,13 @@ class ModelConfig(Settings):
 
     @property
     def hidden_width(self) -> int:
+        """The MLP's hidden size."""
         if self.mlp_ratio:
             return max(1, round(self.mlp_ratio * self.width))
-        # SwiGLU has three matrices, not two, so 8/3 keeps the count. It rounds up to 64s.
-        return -(-self.width // 24) * 64 if self.mlp == "swiglu" else 4 * self.width
+        if self.mlp != "swiglu":
+            return 4 * self.width
+        # SwiGLU has three matrices, not two, so 8/3 keeps the parameter count.
+        return 64 * math.ceil(8 * self.width / (3 * 64))
 
     def validate(self) -> None:
         if self.width % self.heads and not self.head_dim:

@@ -54,16 +54,16 @@ class OptimizerConfig(Settings):
 
     @property
     def first_beta(self) -> float:
+        """`beta1`, or its default."""
         if self.beta1 is not None:
             return self.beta1
         return 0.8 if self.name == "muon" else 0.9
 
     def without_schedule(self) -> "OptimizerConfig":
-        """The part that is compiled into a step. The rest are its arguments."""
+        """With defaults for what a step takes as arguments, so that runs share a compilation."""
         arguments = ("learning_rate", "weight_decay", "schedule", "warmup", "decay", "final_rate")
-        return dataclasses.replace(
-            self, **{key: getattr(OptimizerConfig, key) for key in arguments}
-        )
+        defaults = {key: getattr(OptimizerConfig, key) for key in arguments}
+        return dataclasses.replace(self, **defaults)
 
     def validate(self) -> None:
         if self.name not in ("muon", "adamw") and not is_import_path(self.name):

@@ -84,8 +84,8 @@ class Settings:
     def from_keys(cls, values: Mapping[str, Any]) -> Self:
         """Like the constructor, but an unknown key gets a suggestion."""
         known = {each.name: cls.PREFIX + each.key for each in settings_of(cls)}
-        for name in values.keys() - known.keys():
-            key = cls.PREFIX + name.replace("_", "-")
+        if unknown := [name for name in values if name not in known]:
+            key = cls.PREFIX + unknown[0].replace("_", "-")
             raise InputError(f"Unknown setting {key}. {suggest(key, known.values())}")
         return cls(**values)
 

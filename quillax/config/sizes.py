@@ -1,4 +1,4 @@
-"""The size dial: one width decides the depth, the heads and the batch."""
+"""`model.size`: one width decides the depth, the heads and the batch."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ SIZE = Setting(
     "size", Size, None, "A width, from which the layers, heads, MLP and batch size follow."
 )
 
-# Each step has about twice the parameters of the last.
+# The widths that a sweep tries: 16, 24, 32, 40, 48, 64, ... Each about doubles the parameters.
 LADDER = (16, 24, *(step * 2**power for power in range(3, 12) for step in (4, 5, 6)), 16_384)
 
 
@@ -17,11 +17,12 @@ def shape_for(size: Any) -> dict[str, Any]:
     """The depth follows published models: 12 layers at width 768, and 23 at 2,048."""
     if (width := SIZE.check(size, "model.")) % 8:
         raise InputError(f"model.size cannot be {width}. Use a multiple of 8.")
-    head_sizes = (n for n in (128, 64, 32, 16) if width % n == 0 and n * n <= 8 * width)
+    # Heads grow with the square root of the width: 32 from width 128, and 128 from 2,048.
+    head_dims = [dim for dim in (16, 32, 64, 128) if width % dim == 0 and dim**2 <= 8 * width]
     return {
         "width": width,
         "layers": max(2, round(width ** (2 / 3) / 7)),
-        "heads": width // next(head_sizes, 8),
+        "heads": width // max(head_dims, default=8),
         "kv_heads": None,
         "head_dim": None,
         "mlp_ratio": 3.0,

@@ -82,8 +82,8 @@ class TrainConfig(Settings):
         spans = []
         for text in self.skip_batches:
             match = re.fullmatch(r"([1-9][0-9]{0,14})(?:-([0-9]{1,15}))?", text)
-            span = match and range(int(match[1]), int(match[2] or match[1]) + 1)
-            if not span:
+            span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
+            if not span:  # It is malformed, or runs backwards.
                 raise InputError(f"train.skip-batches cannot be {text!r}. Write 4100 or 4100-4200.")
             spans.append(span)
         spans.sort(key=lambda span: span.start)

@@ -27,7 +27,7 @@ class Caches:
     def __init__(self, model: Transformer) -> None:
         config, mesh = model.config, model.kernels.mesh or sharding.make_mesh(is_local=True)
         self._config, self._dtype = config, model.kernels.cache_type
-        self.has_ring_buffer = config.rolls
+        self.has_ring_buffer = config.has_ring_buffer
         """Whether the largest cache is a ring buffer, so that sequences have no limit."""
         # An encoder-decoder's source and target share the slots.
         self.max_length = 2 * config.context if config.has_source else config.context

@@ -118,7 +118,7 @@ class Job:
 
 def max_sequence_length(config: ModelConfig) -> int:
     """The longest that a prompt and its completion can be together. Positions are 32 bits."""
-    return 2**31 - 2**10 if config.rolls else config.context
+    return 2**31 - 2**10 if config.has_ring_buffer else config.context
 
 
 def check_prompt(prompt: Sequence[int], config: ModelConfig, name: str = "The prompt") -> None:

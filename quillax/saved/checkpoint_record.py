@@ -71,16 +71,20 @@ class _Header(msgspec.Struct):
 
 
 def recorded_steps(checkpoints: UPath) -> list[int]:
-    """The steps that have a record, sound or not, oldest first."""
+    """The steps that have a record, intact or not, oldest first."""
     names = names_in(checkpoints)
-    steps = [int(name[:-5]) for name in names if re.fullmatch(r"(0|[1-9][0-9]*)\.json", name)]
+    steps = [
+        int(name.removesuffix(".json"))
+        for name in names
+        if re.fullmatch(r"(0|[1-9][0-9]*)\.json", name)
+    ]
     if is_local(checkpoints):
         steps = [step for step in steps if _is_record(checkpoints, step)]
     return sorted(steps)
 
 
-def is_shared(checkpoints: UPath) -> bool:
-    """Whether it is a link, and so to a folder that may hold other people's things."""
+def may_be_shared(checkpoints: UPath) -> bool:
+    """Whether it is a symlink, whose target may also hold other people's files."""
     return is_local(checkpoints) and checkpoints.is_symlink()
 
 
@@ -96,7 +100,7 @@ def _is_record(checkpoints: UPath, step: int) -> bool:
         return False
     if b'"folder"' in content and b'"checksums"' in content:
         return True
-    if is_shared(checkpoints) and _is_json(content):
+    if may_be_shared(checkpoints) and _is_json(content):
         return False
     return any(map(is_orbax, [checkpoints / str(step), *checkpoints.glob(f"{step}-*")]))
 
@@ -114,9 +118,10 @@ def names_in(folder: UPath) -> list[str]:
     try:
         if is_local(folder):
             return os.listdir(folder.path)
-        return [posixpath.basename(name.rstrip("/")) for name in folder.fs.ls(folder.path, False)]
+        paths = folder.fs.ls(folder.path, detail=False)
+        return [posixpath.basename(path.rstrip("/")) for path in paths]
     except FileNotFoundError:
-        if is_shared(folder):  # Its disk may not be mounted.
+        if may_be_shared(folder):  # Its disk may not be mounted.
             raise
         return []
 
@@ -138,6 +143,7 @@ def file_sizes(folder: UPath) -> dict[str, int]:
 
 def describe_files(folder: UPath) -> dict[str, SavedFile]:
     sizes = file_sizes(folder)
+    # Orbax's and Zarr's metadata: names that start with _ or a dot, and array_metadatas/.
     metadata = [name for name in sizes if re.search(r"(^|/)([_.]|array_metadatas/)", name)]
     paths = {name: f"{folder.path}/{name}" for name in metadata}
     contents = folder.fs.cat_ranges(list(paths.values()), None, None, on_error="raise")

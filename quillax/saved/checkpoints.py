@@ -31,7 +31,10 @@ class Checkpoints:
     """Keeps the newest `keep`, and every step that is a multiple of `keep_every`."""
 
     def __init__(self, run: RunFolder, keep: int = 1, keep_every: int | None = None) -> None:
-        self.run, self.folder, self.keep, self.keep_every = run, run.checkpoints, keep, keep_every
+        self.run_folder = run
+        self.folder = run.checkpoints
+        self.keep = keep
+        self.keep_every = keep_every
         self._background = ThreadPoolExecutor(1)
         self._saving: tuple[int, Future[None]] | None = None
         self._damaged: list[int] = []
@@ -40,47 +43,55 @@ class Checkpoints:
         """Return once `tree` is copied off the devices. `wait` says whether it was written."""
         self.wait()
         suffix = cluster.on_first(lambda: self._reserve(step))
-        name = folder_name(step, cluster.all_reduce_max(suffix or 0)[0])
+        # Broadcast it from the first host. The others have None.
+        (shared_suffix,) = cluster.all_reduce_max(suffix or 0)
+        name = folder_name(step, shared_suffix)
         hashes = checksums.hashes(tree)
         leaves = zip(array_names(tree), jax.tree.leaves(tree), strict=True)
         shapes = {array: leaf.shape for array, leaf in leaves}
         with contextlib.ExitStack() as temporary:
             try:
-                target = Path(self.folder.path, name)
+                write_path = Path(self.folder.path, name)
                 if not is_local(self.folder):
-                    target = Path(tempfile.mkdtemp(), name)
-                    temporary.callback(shutil.rmtree, target.parent, ignore_errors=True)
-                self._writer.save(target, args=orbax().args.PyTreeSave(tree))
+                    write_path = Path(tempfile.mkdtemp(), name)
+                    temporary.callback(shutil.rmtree, write_path.parent, ignore_errors=True)
+                self._writer.save(write_path, args=orbax().args.PyTreeSave(tree))
             except Exception as error:
-                raise self._abandoned(step, error) from error
-            commit = functools.partial(self._commit, step, target, shapes, hashes)
+                raise self._clean_up_failed_save(step, error) from error
+            commit = functools.partial(self._commit, step, write_path, shapes, hashes)
             self._saving = step, self._background.submit(commit, temporary.pop_all())
 
     def wait(self, *, block: bool = True) -> None:
         """Raise if the last save has failed."""
         if self._saving and (block or self._saving[1].done()):
-            (step, saving), self._saving = self._saving, None
+            step, saving = self._saving
+            self._saving = None
             if error := saving.exception():
-                raise self._abandoned(step, error) from error
+                raise self._clean_up_failed_save(step, error) from error
 
-    def restore(self, like: Tree, step: int | None = None) -> tuple[int, Tree]:
-        """That step, or else the newest, placed as `like` says. `like` may omit arrays."""
-        chosen = self.run.require_step(step)
+    def restore(self, target: Tree, step: int | None = None) -> tuple[int, Tree]:
+        """That step, or else the newest, with the shapes and shardings of `target`.
+
+        Arrays that `target` omits are not read.
+        """
+        chosen = self.run_folder.require_step(step)
         try:
-            return chosen, self._verified(chosen, like)
+            return chosen, self._read_verified(chosen, target)
         except QuillaxError as error:
-            newest = max(self.run.saved_steps(), default=chosen)
-            if step is None and is_local_to_host(like) and newest > chosen:
-                return self.restore(like)  # A running job has saved again, and may have pruned it.
+            newest = max(self.run_folder.saved_steps(), default=chosen)
+            if step is None and is_local_to_host(target) and newest > chosen:
+                return self.restore(
+                    target
+                )  # A running job has saved again, and may have pruned it.
             if not isinstance(error, DamageError):
                 raise
             raise DamageError(self._damage_message(chosen, error)) from None
 
-    def resume(self, like: Tree) -> tuple[int, Tree]:
-        """The newest sound step. Only proven damage is passed over."""
-        for step in reversed(self.run.saved_steps()):
+    def restore_newest_intact(self, target: Tree) -> tuple[int, Tree]:
+        """Skips a step only if it is provably corrupt. A mere read error is raised."""
+        for step in reversed(self.run_folder.saved_steps()):
             try:
-                return step, self._verified(step, like)
+                return step, self._read_verified(step, target)
             except DamageError as error:
                 log.warning(f"Passing over the damaged checkpoint of step {step}: {error}")
                 self._damaged.append(step)
@@ -91,7 +102,7 @@ class Checkpoints:
 
     def discard_after(self, step: int) -> None:
         """For a rewind. Newest first, so that a kill leaves a run that can resume."""
-        later = [each for each in self.run.saved_steps() if each > step]
+        later = [each for each in self.run_folder.saved_steps() if each > step]
         with writing(self.folder):
             for each in reversed(later):
                 self._retention.discard(each)
@@ -99,11 +110,12 @@ class Checkpoints:
 
     @functools.cached_property
     def _retention(self) -> Retention:
-        return Retention(self.folder, self.run.settings()[1].identity)
+        return Retention(self.folder, self.run_folder.settings().history.identity)
 
     @functools.cached_property
     def _writer(self) -> Any:
-        ocp, local = orbax(), is_local(self.folder)
+        ocp = orbax()
+        local = is_local(self.folder)
         hosts = ocp.options.MultiprocessingOptions(primary_host=0 if local else None)
         handler = ocp.PyTreeCheckpointHandler(
             # Weights hardly compress, and trying would take cores from training.
@@ -114,7 +126,7 @@ class Checkpoints:
         return ocp.AsyncCheckpointer(handler, multiprocessing_options=hosts)
 
     def _reserve(self, step: int) -> int:
-        self.run.check_owner()
+        self.run_folder.check_owner()
         try:
             return self._retention.reserve(step)
         except Exception as error:
@@ -123,7 +135,7 @@ class Checkpoints:
     def _commit(
         self,
         step: int,
-        target: Path,
+        write_path: Path,
         shapes: dict[str, tuple[int, ...]],
         hashes: jax.Array,
         temporary: contextlib.ExitStack,
@@ -131,18 +143,18 @@ class Checkpoints:
         with temporary:
             self._writer.wait_until_finished()
             if not is_local(self.folder):
-                staging.upload(target, self.folder / target.name)
+                staging.upload(write_path, self.folder / write_path.name)
         if not cluster.is_first():
             return
         record = CheckpointRecord(
             format_version=CheckpointRecord.VERSION,
-            folder=target.name,
+            folder=write_path.name,
             run=self._retention.identity,
             checksums=dict(zip(shapes, checksums.as_text(hashes), strict=True)),
             shapes=shapes,
-            files=describe_files(self.folder / target.name),
+            files=describe_files(self.folder / write_path.name),
         )
-        self.run.check_owner()
+        self.run_folder.check_owner()
         write_record(self.folder / f"{step}.json", record)
         try:
             self._prune(step)
@@ -156,11 +168,11 @@ class Checkpoints:
         self._damaged.clear()
         self._retention.prune(newest, self.keep, self.keep_every)
 
-    def _abandoned(self, step: int, error: BaseException) -> QuillaxError:
+    def _clean_up_failed_save(self, step: int, error: BaseException) -> QuillaxError:
         """Clear a failed save away. If other hosts may still be writing, the next save will."""
         if jax.process_count() == 1:
             with contextlib.suppress(Exception):  # The first failure is the one to report.
-                self.run.check_owner()
+                self.run_folder.check_owner()
                 self._retention.clear_pending()
         return self._save_failure(step, error)
 
@@ -169,15 +181,15 @@ class Checkpoints:
             return error
         message = f"Could not save step {step} in {self.folder}: {damage.cause(error)}"
         with contextlib.suppress(QuillaxError):  # The folder may be out of reach altogether.
-            message += f"\n{self.run.newest_good_step(before=step)}"
+            message += f"\n{self.run_folder.newest_good_step(before=step)}"
         return QuillaxError(message)
 
-    def _verified(self, step: int, like: Tree) -> Tree:
-        return read_verified(self.folder, step, like, self._retention.identity)
+    def _read_verified(self, step: int, target: Tree) -> Tree:
+        return read_verified(self.folder, step, target, self._retention.identity)
 
     def _damage_message(self, step: int, error: DamageError) -> str:
         message = f"The checkpoint of step {step} in {self.folder} is damaged: {error}."
-        if earlier := [each for each in self.run.saved_steps() if each < step]:
+        if earlier := [each for each in self.run_folder.saved_steps() if each < step]:
             return (
                 f"{message}\nRestore it from a backup, or add --rewind {earlier[-1]} to the run's "
                 f"own command. To use step {earlier[-1]} as it is, move {step}.json away."

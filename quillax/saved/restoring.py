@@ -19,27 +19,27 @@ from quillax.saved.checksums import Tree, array_names
 
 
 def orbax() -> Any:
-    """Imported on first use, so that a new run can do it while it compiles."""
+    """Orbax's module. It is imported on first use, which a new run overlaps with compiling."""
     return importlib.import_module("orbax.checkpoint")
 
 
-def is_local_to_host(like: Tree) -> bool:
+def is_local_to_host(target: Tree) -> bool:
     """Whether these arrays lie on this host alone, so that no other host takes part."""
-    return jax.tree.leaves(like)[0].sharding.is_fully_addressable
+    return jax.tree.leaves(target)[0].sharding.is_fully_addressable
 
 
-def read_verified(checkpoints: UPath, step: int, like: Tree, identity: str | None) -> Tree:
+def read_verified(checkpoints: UPath, step: int, target: Tree, identity: str | None) -> Tree:
     """Raises `DamageError` only with proof, and then on every host that takes part."""
-    alone = is_local_to_host(like)
+    is_single_host = is_local_to_host(target)
 
-    def on_any_host(is_so: bool) -> bool:
-        return is_so if alone else bool(cluster.all_reduce_max(is_so)[0])
+    def on_any_host(condition: bool) -> bool:
+        return condition if is_single_host else bool(cluster.all_reduce_max(condition)[0])
 
     record = tree = failure = None
     try:
         record = read_step(checkpoints, step)
-        _check_fit(record, like, identity, checkpoints)
-        tree = _read(checkpoints / record.folder, like)
+        _check_compatible(record, target, identity, checkpoints)
+        tree = _read(checkpoints / record.folder, target)
     except Exception as error:
         failure = error
     if not on_any_host(failure is not None):
@@ -50,7 +50,7 @@ def read_verified(checkpoints: UPath, step: int, like: Tree, identity: str | Non
     proof = None
     try:
         proof = _proof_of_damage(
-            checkpoints, record, failure, compares_files=alone or cluster.is_first()
+            checkpoints, record, failure, compares_files=is_single_host or cluster.is_first()
         )
     except Exception as error:  # The files cannot even be examined, which Orbax says less clearly.
         failure = error
@@ -65,35 +65,37 @@ def read_verified(checkpoints: UPath, step: int, like: Tree, identity: str | Non
     ) from failure
 
 
-def _check_fit(record: CheckpointRecord, like: Tree, identity: str | None, place: UPath) -> None:
+def _check_compatible(
+    record: CheckpointRecord, target: Tree, identity: str | None, checkpoints: UPath
+) -> None:
     if not record.belongs_to(identity):
         raise InputError(
-            f"Step {record.step} in {place} was saved by another run. "
+            f"Step {record.step} in {checkpoints} was saved by another run. "
             "Give each run a folder of checkpoints of its own."
         )
-    for name, leaf in zip(array_names(like), jax.tree.leaves(like), strict=True):
+    for name, leaf in zip(array_names(target), jax.tree.leaves(target), strict=True):
         is_saved = name in record.checksums or name in record.shapes
         if not is_saved or record.shapes.get(name, leaf.shape) != leaf.shape:
             raise InputError(
-                f"Step {record.step} in {place} does not fit the run's settings: it has no {name} "
-                f"of shape {leaf.shape}."
+                f"Step {record.step} in {checkpoints} does not fit the run's settings: "
+                f"it has no {name} of shape {leaf.shape}."
             )
 
 
-def _read(folder: UPath, like: Tree) -> Tree:
+def _read(folder: UPath, target: Tree) -> Tree:
     ocp = orbax()
-    placement = ocp.checkpoint_utils.construct_restore_args(like)
-    arguments = ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True)
+    placement = ocp.checkpoint_utils.construct_restore_args(target)
+    arguments = ocp.args.PyTreeRestore(target, restore_args=placement, partial_restore=True)
     with contextlib.ExitStack() as stack:
         source = folder.path
         if not is_local(folder):
             source = stack.enter_context(tempfile.TemporaryDirectory())
-            wanted = dict(zip(array_names(like), jax.tree.leaves(like), strict=True))
+            wanted = dict(zip(array_names(target), jax.tree.leaves(target), strict=True))
             staging.download(folder, Path(source), wanted)
         # A checkpointer would wait for all hosts, even one whose read has failed.
         tree = ocp.PyTreeCheckpointHandler().restore(epath.Path(source), args=arguments)
     # Orbax leaves out, without a word, an array that its metadata does not list.
-    for name, leaf in zip(array_names(like), jax.tree.leaves(tree), strict=True):
+    for name, leaf in zip(array_names(target), jax.tree.leaves(tree), strict=True):
         if not isinstance(leaf, jax.Array):
             raise FileNotFoundError(f"{name} is missing")
     return tree

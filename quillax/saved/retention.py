@@ -1,8 +1,8 @@
 """Deleting checkpoints, and nothing else. Only a job's first host does any of this.
 
 The folder may be a link to one that holds other things, so a name proves nothing. What may be
-deleted is named by one of this run's records, or by a `.FOLDER.pending` note. Such a note is
-written before a save or a deletion begins, so the next save can clear up after a kill.
+deleted is named by one of this run's records, or by a `.FOLDER.pending` marker. That is written
+before a save or a deletion begins, so the next save can clear up after a kill.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from quillax.saved.checkpoint_record import (
     DamageError,
     file_sizes,
     is_orbax,
-    is_shared,
+    may_be_shared,
     names_in,
     parse,
     read_step,
@@ -46,12 +46,16 @@ class Retention:
         names = names_in(self.folder)
         if f"{step}.json" in names:
             raise FileExistsError(f"{step}.json is there already, and this run did not write it")
-        if str(step) in names and not is_shared(self.folder) and is_orbax(self.folder / str(step)):
+        if (
+            str(step) in names
+            and not may_be_shared(self.folder)
+            and is_orbax(self.folder / str(step))
+        ):
             self._remove(self.folder / str(step))  # Ours, though its record has gone.
             names.remove(str(step))
         # In a bucket, a name of its own cannot mix with another job's try at this step.
-        is_free = is_local(self.folder) and str(step) not in names
-        suffix = 0 if is_free else 1 + secrets.randbits(30)
+        can_use_plain_name = is_local(self.folder) and str(step) not in names
+        suffix = 0 if can_use_plain_name else 1 + secrets.randbits(30)
         self._mark_pending(CheckpointRecord(folder=folder_name(step, suffix), checksums={}))
         return suffix
 
@@ -85,17 +89,17 @@ class Retention:
                 # A bucket can list what is gone, and a job that was taken over may prune too.
                 with contextlib.suppress(FileNotFoundError, InputError):
                     self._finish_pending(self.folder / name)
-            elif not is_shared(self.folder) and _is_temporary(name):
+            elif not may_be_shared(self.folder) and _is_temporary(name):
                 self._remove(self.folder / name)
 
-    def _finish_pending(self, note: UPath) -> None:
-        record = parse(note.read_bytes(), note.name)
+    def _finish_pending(self, marker: UPath) -> None:
+        record = parse(marker.read_bytes(), marker.name)
         if not record.belongs_to(self.identity):
             return
         if not self._is_recorded(record):
             self._remove(self.folder / f"{record.folder}{_ORBAX_TEMPORARY}")
             self._remove(self.folder / record.folder, only=record.files)
-        note.unlink(missing_ok=True)
+        marker.unlink(missing_ok=True)
 
     def _is_recorded(self, record: CheckpointRecord) -> bool:
         try:
@@ -112,15 +116,16 @@ class Retention:
         with contextlib.suppress(FileNotFoundError):
             if is_local(path) and path.is_symlink():  # Someone has moved it away to keep it.
                 return
-            present = file_sizes(path).keys() if only else set()
-            if not present - set(only):
+            present = set(file_sizes(path)) if only else set()
+            if present.issubset(only):
                 path.fs.rm(path.path, recursive=True)
                 return
-            for name in present & set(only):
+            for name in present.intersection(only):
                 (path / name).unlink(missing_ok=True)
-            for inner, _, _ in os.walk(path.path, topdown=False) if is_local(path) else ():
-                with contextlib.suppress(OSError):  # It is not empty.
-                    os.rmdir(inner)
+            if is_local(path):
+                for subfolder, _, _ in os.walk(path.path, topdown=False):
+                    with contextlib.suppress(OSError):  # It is not empty.
+                        os.rmdir(subfolder)
 
 
 def _is_temporary(name: str) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import uuid
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import filelock
 import msgspec
@@ -62,8 +62,10 @@ class History(msgspec.Struct, frozen=True):
     data_fingerprint: str
     source_fingerprints: list[str]
     position: Position = Position()
+    """Where in the data it began."""
     origin: Origin | None = None
     last_rewind: str | None = None
+    """The last --rewind, so that a restarted job does not repeat it."""
     ramp: Ramp | None = None
     data_digests: dict[str, str] = {}
     data_rules: int = 1
@@ -84,6 +86,12 @@ class _Record(msgspec.Struct):
 
 class _Diverged(msgspec.Struct):
     message: str
+
+
+class RunSettings(NamedTuple):
+    config: Config
+    history: History
+    tokenizer_fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -129,14 +137,15 @@ class RunFolder:
         started = (self.path / VOCABULARY_FILE).exists() or self.checkpoints.exists()
         return self.read() if started else None
 
-    def settings(self) -> tuple[Config, History, str]:
-        """The run without its tokenizer, but for that one's fingerprint."""
+    def settings(self) -> RunSettings:
+        """Like `read`, but without loading the tokenizer."""
         with reading(self.path):
             if not (self.path / RUN_MARKER).exists():
                 found = "is not a Quillax run" if self.path.exists() else "was not found"
                 raise InputError(f"{self.path} {found}. Name a folder that `quillax train` made.")
         record = read_record(self.path / RUN_MARKER, _Record)
-        return Config().updated(record.settings), record.history, record.tokenizer_fingerprint
+        config = Config().updated(record.settings)
+        return RunSettings(config, record.history, record.tokenizer_fingerprint)
 
     def read(self) -> Run:
         config, history, fingerprint = self.settings()
@@ -150,9 +159,10 @@ class RunFolder:
         data = settings["data"]
         # Absolute, so that `inspect batch` and branches find the data from anywhere.
         for key in DataConfig.LOCATIONS:
-            if whole := [shown(as_path(path)) for path in run.config.data.locations(key)]:
-                data[key] = whole[0] if isinstance(data[key], str) else whole
-        data["tokenizer"] = data["tokenizer"] and shown(data["tokenizer"])
+            if absolute := [shown(as_path(path)) for path in run.config.data.locations(key)]:
+                data[key] = absolute[0] if isinstance(data[key], str) else absolute
+        if data["tokenizer"]:
+            data["tokenizer"] = shown(data["tokenizer"])
         versions = {}
         for name in _RECORDED_PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -205,7 +215,8 @@ class RunFolder:
         if not steps:
             raise InputError(f"{self.path} has no checkpoint yet. Train it first.")
         if step is not None and step not in steps:
-            raise InputError(f"{self.path} has no step {step}. It keeps {str(steps)[1:-1]}.")
+            kept = ", ".join(map(str, steps))
+            raise InputError(f"{self.path} has no step {step}. It keeps {kept}.")
         if step is None and (result := self.result()) and result.step > steps[-1]:
             raise InputError(
                 f"{self.path} finished at step {result.step}, but that checkpoint is missing. "
@@ -222,8 +233,8 @@ class RunFolder:
         with writing(self._result):
             self._result.unlink(missing_ok=True)
 
-    def take(self, until: contextlib.ExitStack) -> None:
-        """Become the one job that writes here.
+    def lock(self, cleanup: contextlib.ExitStack) -> None:
+        """Become the one job that writes here, until `cleanup` closes.
 
         On a disk, that is a lock, which the system drops when a process dies. A bucket cannot
         tell a dead job from a live one, so there the newest job takes over.
@@ -233,7 +244,7 @@ class RunFolder:
                 self._lock.write_text(self._job)
                 return
             try:
-                until.enter_context(filelock.FileLock(self._lock.path, blocking=False))
+                cleanup.enter_context(filelock.FileLock(self._lock.path, blocking=False))
             except filelock.Timeout:
                 raise InputError(
                     f"Another job is training {self.path}. Stop it, or name another folder."

@@ -22,8 +22,10 @@ def upload(local: Path, remote: UPath) -> None:
     targets = [f"{remote.path}/{path.relative_to(local)}" for path in files]
     remote.fs.put([str(path) for path in files], targets)
     (remote / f"uploaded-{jax.process_index()}").write_bytes(b"")
+    if jax.process_index() != 0:
+        return
     deadline = time.monotonic() + SECONDS_TO_WAIT_FOR_UPLOADS
-    for process in range(1, jax.process_count()) if jax.process_index() == 0 else ():
+    for process in range(1, jax.process_count()):
         while not (remote / f"uploaded-{process}").exists():
             if time.monotonic() > deadline:
                 raise TimeoutError(f"process {process} did not finish its upload")
@@ -43,27 +45,30 @@ def download(remote: UPath, local: Path, wanted: dict[str, jax.ShapeDtypeStruct]
         if chosen:
             remote.fs.get([f"{remote.path}/{n}" for n in chosen], [str(local / n) for n in chosen])
 
-    pieces = [name for name in names if os.path.dirname(name) in arrays and "/." not in name]
-    fetch(sorted({*names} - {*pieces}))
-    sizes = {
+    chunk_files = [name for name in names if os.path.dirname(name) in arrays and "/." not in name]
+    fetch(sorted({*names} - {*chunk_files}))
+    chunk_shapes = {
         array: json.loads((local / array / ".zarray").read_bytes())["chunks"] for array in arrays
     }
     fetch(
         [
-            f"{array}/{piece}"
-            for array, piece in map(os.path.split, pieces)
-            if array in wanted and _is_needed(piece, sizes[array], wanted[array])
+            f"{array}/{chunk}"
+            for array, chunk in map(os.path.split, chunk_files)
+            if array in wanted and _is_needed(chunk, chunk_shapes[array], wanted[array])
         ]
     )
 
 
-def _is_needed(piece: str, sizes: list[int], array: jax.ShapeDtypeStruct) -> bool:
-    """Zarr names a piece by its place on each axis, as in 0.3.1."""
-    places = [int(place) for place in piece.split(".")]
-    return any(
-        all(
-            (span.start or 0) < (place + 1) * size and place * size < (span.stop or math.inf)
-            for span, place, size in zip(index, places, sizes, strict=False)
-        )
-        for index in array.sharding.addressable_devices_indices_map(array.shape).values()
-    )
+def _is_needed(chunk: str, chunk_shape: list[int], array: jax.ShapeDtypeStruct) -> bool:
+    """Whether it overlaps a shard on this host. Zarr names it by its grid index, as in 0.3.1."""
+    grid_index = [int(index) for index in chunk.split(".")]
+
+    def overlaps(shard: tuple[slice, ...]) -> bool:
+        for span, index, size in zip(shard, grid_index, chunk_shape, strict=False):
+            start, stop = index * size, (index + 1) * size
+            if stop <= (span.start or 0) or start >= (span.stop or math.inf):
+                return False
+        return True
+
+    shards = array.sharding.addressable_devices_indices_map(array.shape).values()
+    return any(overlaps(shard) for shard in shards)

@@ -27,11 +27,11 @@ class Validator:
         self.model = plan.model.clone(kernels=replace(plan.model.kernels, float8=False))
         self.scorer = Scorer(self.model, corpus.tokenizer, plan.row_length)
 
-    def __call__(self, params: Params, step: int, check: Callable[[], None]) -> Row:
-        """Fields for the step's row of metrics. `check` may raise between batches."""
+    def __call__(self, params: Params, step: int, check_stop: Callable[[], None]) -> Row:
+        """Fields for the step's row of metrics. `check_stop` may raise between batches."""
         if not self.held_out:
             return {}
-        score, scores = self._scores(self.scorer, params, check)
+        score, scores = self._scores(self.scorer, params, check_stop)
         log.info(f"step {step:,}: val loss {score.loss:.4f}, {score.bits_per_byte:.4f} bits a byte")
         row: Row = {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte}
         if len(scores) > 1:
@@ -48,7 +48,7 @@ class Validator:
             self.scorer.score(params, self.held_out[0].tokens, most_batches=1)
 
     def at_contexts(
-        self, params: Params, contexts: Sequence[int], check: Callable[[], None]
+        self, params: Params, contexts: Sequence[int], check_stop: Callable[[], None]
     ) -> dict[int, float | None] | None:
         """The loss at each context length, or None for one that the model cannot read."""
         if not self.held_out:
@@ -63,7 +63,8 @@ class Validator:
                 continue
             scorer = Scorer(self.model, self.scorer.tokenizer, context)
             try:
-                losses[context] = self._scores(scorer, params, check)[0].loss
+                score, _ = self._scores(scorer, params, check_stop)
+                losses[context] = score.loss
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -74,25 +75,25 @@ class Validator:
         return losses or None
 
     def check_readable(self) -> None:
-        """Read the held-out text through, without the devices."""
+        """Read all the held-out tokens on the host, so that any read error is raised here."""
         for source in self.held_out:
             if isinstance(source.tokens, TokenStream):
                 for _ in source.tokens.blocks():
                     pass
 
     def _scores(
-        self, scorer: Scorer, params: Params, check: Callable[[], None]
+        self, scorer: Scorer, params: Params, check_stop: Callable[[], None]
     ) -> tuple[Score, list[Score]]:
         """The mixture's score, and each source's."""
-        scores = [scorer.score(params, s.tokens, report=lambda _: check()) for s in self.held_out]
+        scores = [
+            scorer.score(params, s.tokens, report=lambda _: check_stop()) for s in self.held_out
+        ]
         return Score.mixed(scores, [source.weight for source in self.held_out]), scores
 
 
 def sample(model: Transformer, tokenizer: Tokenizer, params: Params, tokens: int = 200) -> str:
-    programs = Programs(
-        model.clone(kernels=replace(model.kernels, runs_once=True, float8=False)), tokenizer, params
-    )
-    job = Job(
-        tokenizer, model.config, tokenizer.encode("\n")[-1:], replace(SAMPLE, max_tokens=tokens)
-    )
+    kernels = replace(model.kernels, runs_once=True, float8=False)
+    programs = Programs(model.clone(kernels=kernels), tokenizer, params)
+    prompt = tokenizer.encode("\n")[-1:]
+    job = Job(tokenizer, model.config, prompt, replace(SAMPLE, max_tokens=tokens))
     return next(Engine(programs).in_order([job])).completion().text

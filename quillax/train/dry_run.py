@@ -48,7 +48,7 @@ class Estimate:
     """For each format, the architecture that it would be, or why it cannot be exported."""
 
 
-class _Outline(NamedTuple):
+class _DataSummary(NamedTuple):
     """What the data decides about a run."""
 
     config: Config
@@ -59,30 +59,32 @@ class _Outline(NamedTuple):
 
 
 def estimate(preflight: Preflight, device_name: str | None = None) -> Estimate:
-    """For the settings' mesh, whether or not it is at hand, on this or a named kind of device."""
+    """For the settings' mesh, even if this machine lacks it, on the local or a named device."""
     device = Device.named(device_name) if device_name else Device.current()
     asked = preflight.config.mesh
-    split = asked.fsdp * asked.context * asked.tensor
-    devices = split * (asked.data or max(1, jax.device_count() // split))
+    devices_per_replica = asked.fsdp * asked.context * asked.tensor
+    devices = devices_per_replica * (
+        asked.data or max(1, jax.device_count() // devices_per_replica)
+    )
     shape = sharding.mesh_shape(preflight.config, devices)
     mesh = AbstractMesh(shape, sharding.MESH_AXES, (AxisType.Auto,) * len(shape))
     kernels = Kernels.for_training(preflight.config, mesh, device)
-    outline = _from_file_sizes(preflight, kernels) or _from_data(preflight, kernels)
-    config, model = outline.config, outline.model
+    summary = _from_file_sizes(preflight, kernels) or _from_data(preflight, kernels)
+    config, model = summary.config, summary.model
     sharding.mesh_shape(config, devices)  # The rows' length is only now known.
-    check_plugins(config, model, is_new_run=not preflight.earlier)
+    check_plugins(config, model, is_new_run=not preflight.existing_run)
     plan = Plan.choose(config, model, device)
 
-    tokens = outline.steps * config.train.batch_size * config.row_length
+    tokens = summary.steps * config.train.batch_size * config.row_length
     frozen = config.optimizer.freeze_embeddings
     return Estimate(
         parameters=parameter_count(model),
         flops=float(tokens * flops_per_token(model, config.row_length, freeze_embeddings=frozen)),
-        steps=outline.steps,
-        steps_done=preflight.first_step,
+        steps=summary.steps,
+        steps_done=preflight.completed_steps,
         tokens=tokens,
-        epochs=outline.epochs or None,
-        epochs_are_exact=outline.is_exact if outline.epochs else None,
+        epochs=summary.epochs or None,
+        epochs_are_exact=summary.is_exact if summary.epochs else None,
         device=device.name,
         mesh=dict(mesh.shape),
         micro_batch_size=plan.micro_batch_size,
@@ -93,25 +95,28 @@ def estimate(preflight: Preflight, device_name: str | None = None) -> Estimate:
     )
 
 
-def _from_data(preflight: Preflight, kernels: Kernels) -> _Outline:
+def _from_data(preflight: Preflight, kernels: Kernels) -> _DataSummary:
     """From the data, opened as the run would open it."""
     # Hashing token files takes a pass over them, and a new run has nothing to compare with.
-    corpus = preflight.open_corpus(verify=preflight.earlier is not None)
-    run, model = preflight.run_on(corpus, kernels)
+    corpus = preflight.open_corpus(verify=preflight.existing_run is not None)
+    run, model = preflight.build_run(corpus, kernels)
     epochs = Batches(corpus, run.config, run.history.position).epochs(run.steps)
     names = (source.name for source in corpus.sources)
-    return _Outline(run.config, model, run.steps, dict(zip(names, epochs, strict=True)), True)
+    return _DataSummary(run.config, model, run.steps, dict(zip(names, epochs, strict=True)), True)
 
 
-def _from_file_sizes(preflight: Preflight, kernels: Kernels) -> _Outline | None:
+def _from_file_sizes(preflight: Preflight, kernels: Kernels) -> _DataSummary | None:
     """For a new run with no data yet, or with text that could take hours to tokenize."""
-    config, data, start = preflight.config, preflight.config.data, preflight.starting_model
-    if preflight.earlier or (data.paths and not _is_new_text(preflight)):
+    config, data = preflight.config, preflight.config.data
+    starting_model = preflight.starting_model
+    if preflight.existing_run or (data.paths and not _needs_tokenizing(preflight)):
         return None
-    if start:
+    if starting_model:
         if not preflight.tokenizer:
-            resume.check_same_tokenizer(load_tokenizer(str(data.tokenizer)), start.tokenizer)
-        data = replace(data, tokenizer=start.location)
+            resume.check_same_tokenizer(
+                load_tokenizer(str(data.tokenizer)), starting_model.tokenizer
+            )
+        data = replace(data, tokenizer=starting_model.location)
     sizes = source_sizes(data) if data.paths else []
     if any(size.tokens < _FEW_ROWS * config.row_length for size in sizes):
         return None
@@ -120,12 +125,14 @@ def _from_file_sizes(preflight: Preflight, kernels: Kernels) -> _Outline | None:
     tokens = steps * config.train.batch_size * config.row_length
     shares = zip(sizes, data.shares, strict=False)
     epochs = {size.name: tokens * share / size.tokens for size, share in shares}
-    return _Outline(config, model, steps, epochs, all(size.is_exact for size in sizes))
+    return _DataSummary(config, model, steps, epochs, all(size.is_exact for size in sizes))
 
 
-def _is_new_text(preflight: Preflight) -> bool:
-    data, start = preflight.config.data, preflight.starting_model
-    if is_packed(data, preflight.config.model) or (start and start.config.data.paths == data.paths):
+def _needs_tokenizing(preflight: Preflight) -> bool:
+    data, starting_model = preflight.config.data, preflight.starting_model
+    if is_packed(data, preflight.config.model) or (
+        starting_model and starting_model.config.data.paths == data.paths
+    ):
         return False
     return bool(find([*data.paths, *data.locations("validation")], quietly=True).documents)
 

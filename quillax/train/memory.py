@@ -5,93 +5,139 @@ benchmarks/compile_at_scale.py compares them with.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from quillax import sharding
 from quillax.config import Config, Remat
-from quillax.model import Transformer
+from quillax.model import Kernels, Transformer
 from quillax.model.kernels import attention
 from quillax.model.stack import is_scanned
 from quillax.train.optimizer import trainable
 from quillax.train.step import TrainState
 
-FLOAT, HALF = 4, 2
+FLOAT32_BYTES, BFLOAT16_BYTES = 4, 2
+
+# An encoder-decoder's layer, in decoder layers: it adds an encoder layer and cross-attention.
+ENCODER_DECODER_FACTOR = 2.6
 
 
 class MemoryModel:
+    """The peak is the state and the batch, plus the larger of the backward pass and Muon's update.
+
+    A whole-number factor is a count of live arrays. A fractional one is fitted to XLA's figures.
+    """
+
     def __init__(self, config: Config, model: Transformer, state: TrainState) -> None:
-        shape, kernels, mesh = config.model, model.kernels, model.kernels.mesh
+        model_config, kernels, mesh = config.model, model.kernels, model.kernels.mesh
         assert mesh is not None
-        tensor, context = sharding.shards(mesh, "heads"), sharding.shards(mesh, "sequence")
-        self.tokens_per_row = config.row_length // context
-        # A source adds a layer of the encoder, and cross-attention.
-        self.layers = shape.layers * (2.6 if shape.has_source else 1)
-        trained = trainable(model, config.optimizer, state.params)
-        self.state, self.gradients = _bytes_on_device(state), _bytes_on_device(trained)
-
-        # Bytes for each token in one layer.
-        matmul_bytes = (
-            HALF if kernels.precision == "bfloat16" and kernels.platform != "cpu" else FLOAT
+        tensor_shards = sharding.shards(mesh, "heads")
+        sequence_shards = sharding.shards(mesh, "sequence")
+        self.tokens_per_row = config.row_length // sequence_shards
+        self.layers = model_config.layers * (
+            ENCODER_DECODER_FACTOR if model_config.has_source else 1
         )
-        width, hidden = shape.width / tensor, shape.hidden_width / tensor
-        keys = shape.resolved_kv_heads * shape.resolved_head_dim / tensor
-        windows = [spec.window for spec in shape.layer_specs if spec.is_attention]
-        seen = [_keys_seen(config, window, context) for window in windows]
-        scores = FLOAT * shape.heads / tensor * sum(seen) / shape.layers
-        if kernels.uses_flash(shape, config.row_length):
-            scores = 0
-        dense = 15 * FLOAT * width + 5 * matmul_bytes * hidden
-        fused = 1 if is_scanned(shape, kernels) else 0.75
-        matmul_outputs = 2 * width + 2 * keys + (2 if shape.mlp == "swiglu" else 1) * hidden
-        self.kept: dict[Remat, float] = {
-            "none": fused * (dense + 2.25 * scores),
-            "products": FLOAT * width
-            + (FLOAT if kernels.precision == "float32" else HALF) * matmul_outputs,
-            "full": FLOAT * width,
-        }
-        if kernels.activations == "bfloat16":
-            # What the matmuls, the norms and attention read. The rest is recomputed.
-            queries = shape.heads * shape.resolved_head_dim / tensor
-            attended = 2 * queries + 2 * keys + (queries + keys if shape.qk_norm else 0)
-            dense = HALF * (4 * width + attended + (3 if shape.mlp == "swiglu" else 2) * hidden)
-            self.kept = {
-                "none": (1.5 if is_scanned(shape, kernels) else 1.03) * dense + 2 * scores,
-                "products": HALF * (width + matmul_outputs),
-                "full": HALF * width,
-            }
-        gathered = 4 * FLOAT * shape.width if tensor > 1 else 0
-        self.working = dense + 2 * scores + gathered
+        self.state_bytes = _bytes_on_device(state)
+        self.gradient_bytes = _bytes_on_device(trainable(model, config.optimizer, state.params))
+        self.activations = _activation_bytes(config, kernels, tensor_shards, sequence_shards)
 
-        # Weights that FSDP gathers, with their gradients.
-        sizes = [
-            FLOAT * leaf.size / shape.layers for leaf in jax.tree.leaves(state.params["blocks"])
+        # One layer's weights, as FSDP gathers them, with their gradients.
+        bytes_by_weight = [
+            FLOAT32_BYTES * leaf.size / model_config.layers
+            for leaf in jax.tree.leaves(state.params["blocks"])
         ]
-        self.layer = 2 * sum(sizes) / tensor
-        self.vocabulary, self.chunk = model.padded_vocab_size / tensor, kernels.logits_per_chunk
-        # The logits and their gradient.
-        self.logit = 2 * (HALF if kernels.has_single_pass_loss else FLOAT)
-        self.head = 3 * FLOAT * self.vocabulary * shape.width
-        owned = max(sizes) * -(-shape.layers // mesh.size)
-        self.muon = 2 * self.gradients + 4 * owned if config.optimizer.name == "muon" else 0
+        self.layer_weight_bytes = 2 * sum(bytes_by_weight) / tensor_shards
 
-    def bytes(self, remat: Remat, micro_batch_size: int, micro_batches: int) -> int:
+        self.local_vocab_size = model.padded_vocab_size / tensor_shards
+        self.logits_per_chunk = kernels.logits_per_chunk
+        # A logit and its gradient.
+        self.bytes_per_logit = 2 * (
+            BFLOAT16_BYTES if kernels.has_single_pass_loss else FLOAT32_BYTES
+        )
+        self.lm_head_bytes = 3 * FLOAT32_BYTES * self.local_vocab_size * model_config.width
+
+        self.muon_bytes = 0.0
+        if config.optimizer.name == "muon":
+            # Each device orthogonalises whole matrices, for its share of the layers.
+            largest_stack = max(bytes_by_weight) * math.ceil(model_config.layers / mesh.size)
+            self.muon_bytes = 2 * self.gradient_bytes + 4 * largest_stack
+
+    def peak_bytes(self, remat: Remat, micro_batch_size: int, micro_batches: int) -> int:
         tokens = micro_batch_size * self.tokens_per_row
-        in_a_layer = self.layer + tokens * self.working
-        in_the_loss = self.head + self.logit * min(self.chunk, tokens * self.vocabulary)
-        kept = self.layers * tokens * self.kept[remat]
-        backward = min(2, micro_batches) * self.gradients + kept + max(in_a_layer, in_the_loss)
-        batch = 4 * FLOAT * tokens * micro_batches
-        return int(self.state + batch + max(backward, self.muon))
+        in_a_layer = self.layer_weight_bytes + tokens * self.activations.temporary
+        logits = min(self.logits_per_chunk, tokens * self.local_vocab_size)
+        in_the_loss = self.lm_head_bytes + self.bytes_per_logit * logits
+        saved = self.layers * tokens * self.activations.saved[remat]
+        gradient_copies = 2 if micro_batches > 1 else 1  # Accumulation keeps a running total.
+        backward = gradient_copies * self.gradient_bytes + saved + max(in_a_layer, in_the_loss)
+        batch = 4 * FLOAT32_BYTES * tokens * micro_batches  # Ids, positions, segments and targets.
+        return int(self.state_bytes + batch + max(backward, self.muon_bytes))
 
 
-def _keys_seen(config: Config, window: int | None, pieces: int) -> float:
-    """How many scores a query computes, on average, masked ones included."""
-    length, is_causal = config.row_length, config.model.architecture == "decoder"
-    blocks = -(-length // attention.block_size(length)) if is_causal and pieces == 1 else 1
-    whole = length * (blocks + 1) / (2 * blocks)
-    return min(whole, attention.Band.of(window, is_causal).key_count) if window else whole
+class _ActivationBytes(NamedTuple):
+    """For each token in one layer."""
+
+    saved: dict[Remat, float]
+    """Kept for the backward pass, under each policy of activation checkpointing."""
+    temporary: float
+    """Live only while this layer is being differentiated."""
+
+
+def _activation_bytes(
+    config: Config, kernels: Kernels, tensor_shards: int, sequence_shards: int
+) -> _ActivationBytes:
+    model = config.model
+    width = model.width / tensor_shards
+    mlp_width = model.hidden_width / tensor_shards
+    query_width = model.heads * model.resolved_head_dim / tensor_shards
+    kv_width = model.resolved_kv_heads * model.resolved_head_dim / tensor_shards
+    up_projections = 2 if model.mlp == "swiglu" else 1
+    matmul_outputs = 2 * width + 2 * kv_width + up_projections * mlp_width
+
+    score_bytes = 0.0  # Flash attention stores no scores.
+    if not kernels.uses_flash(model, config.row_length):
+        windows = [spec.window for spec in model.layer_specs if spec.is_attention]
+        scores = sum(_scores_per_query(config, window, sequence_shards) for window in windows)
+        score_bytes = FLOAT32_BYTES * model.heads / tensor_shards * scores / model.layers
+
+    saved: dict[Remat, float]
+    if kernels.activations == "bfloat16":
+        # The inputs of the matmuls, the norms and attention. The rest is recomputed.
+        attention_inputs = 2 * query_width + 2 * kv_width
+        if model.qk_norm:
+            attention_inputs += query_width + kv_width
+        mlp_inputs = (up_projections + 1) * mlp_width
+        layer_bytes = BFLOAT16_BYTES * (4 * width + attention_inputs + mlp_inputs)
+        overhead = 1.5 if is_scanned(model, kernels) else 1.03
+        saved = {
+            "none": overhead * layer_bytes + 2 * score_bytes,
+            "products": BFLOAT16_BYTES * (width + matmul_outputs),
+            "full": BFLOAT16_BYTES * width,
+        }
+    else:
+        has_bfloat16_inputs = kernels.precision == "bfloat16" and kernels.platform != "cpu"
+        input_bytes = BFLOAT16_BYTES if has_bfloat16_inputs else FLOAT32_BYTES
+        output_bytes = FLOAT32_BYTES if kernels.precision == "float32" else BFLOAT16_BYTES
+        layer_bytes = 15 * FLOAT32_BYTES * width + 5 * input_bytes * mlp_width
+        left_after_fusion = 1 if is_scanned(model, kernels) else 0.75
+        saved = {
+            "none": left_after_fusion * (layer_bytes + 2.25 * score_bytes),
+            "products": FLOAT32_BYTES * width + output_bytes * matmul_outputs,
+            "full": FLOAT32_BYTES * width,
+        }
+    all_gather_bytes = 4 * FLOAT32_BYTES * model.width if tensor_shards > 1 else 0
+    return _ActivationBytes(saved, temporary=layer_bytes + 2 * score_bytes + all_gather_bytes)
+
+
+def _scores_per_query(config: Config, window: int | None, sequence_shards: int) -> float:
+    """On average, masked ones included."""
+    length = config.row_length
+    is_causal = config.model.architecture == "decoder"
+    skips_future_blocks = is_causal and sequence_shards == 1
+    blocks = math.ceil(length / attention.block_size(length)) if skips_future_blocks else 1
+    unwindowed = length * (blocks + 1) / (2 * blocks)
+    return min(unwindowed, attention.Band.of(window, is_causal).key_count) if window else unwindowed
 
 
 def _bytes_on_device(tree: Any) -> int:

@@ -47,7 +47,8 @@ class MetricsLog(contextlib.ExitStack):
 
     def write(self, row: Row) -> None:
         """A value that is not finite is written as null, since JSON has no such numbers."""
-        self.last, line = row, msgspec.json.encode(row) + b"\n"
+        self.last = row
+        line = msgspec.json.encode(row) + b"\n"
         if not is_local(self.path):
             self._content += line
         elif cluster.is_first():
@@ -63,7 +64,7 @@ class MetricsLog(contextlib.ExitStack):
         self._write_whole()
         self._track(row)
 
-    def publish(self) -> None:
+    def upload(self) -> None:
         """A bucket cannot append, so there the file is written whole, before each save."""
         if cluster.is_first() and not is_local(self.path):
             self._write_whole()
@@ -94,7 +95,7 @@ class MetricsLog(contextlib.ExitStack):
         if project := run.config.train.wandb:
             import wandb
 
-            # The data's paths may hold signatures, so they stay here.
+            # The data's paths may be signed URLs, so they are not sent.
             settings = {
                 name: values for name, values in run.config.to_dict().items() if name != "data"
             }

@@ -38,12 +38,12 @@ def make_optimizer(
     if plugins.is_import_path(config.name):
         return plugin_optimizer(model, config, learning_rate, weight_decay)
 
-    def rule(_: Weight, group: Role) -> str:
+    def label(_: Weight, group: Role) -> str:
         return config.name if group == "hidden" else "adamw"
 
     adam = optax.scale_by_adam(b1=config.first_beta, b2=config.beta2, eps=1e-10)
     momentum = optax.trace(config.momentum, nesterov=True)
-    rules = map_weights(rule, model, parameter_groups(model, config))
+    labels = map_weights(label, model, parameter_groups(model, config))
     scale = scale_by_group(model, config, learning_rate, weight_decay)
 
     def update(directions: Params, params: Params) -> Params:
@@ -51,10 +51,10 @@ def make_optimizer(
             directions = _orthogonalized(model, directions)
         return scale.update(directions, optax.EmptyState(), params)[0]
 
-    # Checkpoints hold this chain's state, so it must keep its three links.
+    # Checkpoints hold this chain's state, so it must keep its three transformations.
     return optax.chain(
         optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
-        optax.partition({"adamw": adam, "muon": momentum}, rules),
+        optax.partition({"adamw": adam, "muon": momentum}, labels),
         optax.stateless(update),
     )
 
@@ -67,10 +67,10 @@ def parameter_groups(model: Transformer, config: OptimizerConfig) -> Params:
 def scale_by_group(
     model: Transformer, config: OptimizerConfig, learning_rate: ArrayLike, weight_decay: ArrayLike
 ) -> optax.GradientTransformation:
-    """The last link of a chain: -learning_rate * (group's rate * direction + weight_decay * W).
+    """The end of a chain: -learning_rate * (group's rate * direction + weight_decay * W).
 
     Only matrices decay. A plug-in gets Adam's group rates, which suit any direction whose entries
-    are of size one, such as Lion's.
+    have a magnitude near 1, such as Lion's.
     """
 
     def scaled(weight: Weight, direction: Array, value: Array) -> Array:
@@ -89,8 +89,8 @@ def _orthogonalized(model: Transformer, directions: Params) -> Params:
         if weight.role != "hidden":
             return direction
         stack = direction.reshape(-1, *weight.shape[-2:])  # Layers and experts alike.
-        placed = sharding.spec(None, *weight.axes[-2:])
-        return orthogonalized_on_mesh(stack, placed, model.kernels).reshape(weight.shape)
+        spec = sharding.spec(None, *weight.axes[-2:])
+        return orthogonalized_on_mesh(stack, spec, model.kernels).reshape(weight.shape)
 
     return map_weights(orthogonalize, model, directions)
 

@@ -43,16 +43,16 @@ def check_optimizer(config: OptimizerConfig, model: Transformer) -> None:
             "its state, the parameters and the loss alone."
         ) from error
 
-    if _layout(updates)[:2] != _layout(params)[:2]:
+    if _shapes(updates) != _shapes(params):
         raise refusal("its updates do not have the parameters' shapes.")
-    if _layout(next_state) != _layout(state):
+    if _shapes(next_state) != _shapes(state) or _dtypes(next_state) != _dtypes(state):
         raise refusal("the shapes or types of its state change at its first step.")
     if any(map(_is_schedule_free, jax.tree.leaves(state, is_leaf=_is_schedule_free))):
         raise refusal(
             "a schedule-free method is evaluated at other weights than it trains, and a run "
             "validates and exports the ones that it trains."
         )
-    try:  # An unmapped result is an error exactly if it depends on the mapped argument.
+    try:  # With out_axes=None, vmap raises exactly if the state depends on the rate.
         jax.eval_shape(jax.vmap(init, (0, None), out_axes=None), jnp.zeros(2), params)
     except ValueError:
         raise refusal(
@@ -61,9 +61,13 @@ def check_optimizer(config: OptimizerConfig, model: Transformer) -> None:
         ) from None
 
 
-def _layout(tree: PyTree) -> tuple[object, ...]:
+def _shapes(tree: PyTree) -> tuple[object, list[tuple[int, ...]]]:
     leaves, structure = jax.tree.flatten(tree)
-    return structure, [leaf.shape for leaf in leaves], [leaf.dtype for leaf in leaves]
+    return structure, [leaf.shape for leaf in leaves]
+
+
+def _dtypes(tree: PyTree) -> list[jnp.dtype]:
+    return [leaf.dtype for leaf in jax.tree.leaves(tree)]
 
 
 def _is_schedule_free(state: object) -> bool:

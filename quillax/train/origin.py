@@ -18,12 +18,14 @@ from quillax.interop.stored import ImportedModel, StoredModel, TrainedModel, ope
 from quillax.presets import read_preset
 from quillax.saved.run_folder import Origin, Ramp, Run, RunFolder
 from quillax.train import resume
-from quillax.train.recorded_data import check_named, recorded_corpus, taken_from_record
+from quillax.train.recorded_data import check_user_gave, recorded_corpus, recorded_only_locations
 from quillax.train.schedule import branch_ramp
 
-FINETUNING_ROW = 1024
-# AdamW's rates for fine-tuning. A wider model takes a smaller one, unless only adapters move.
-RATE_TIMES_WIDTH, WIDTH_SCALED_RATE, LORA_RATE = 0.06, 5e-4, 5e-4
+FINETUNING_SEQUENCE_LENGTH = 1024
+# AdamW's rates for fine-tuning.
+RATE_TIMES_WIDTH = 0.06  # Without muP, the rate is this over the model's width.
+WIDTH_SCALED_RATE = 5e-4  # With muP, the optimizer allows for the width itself.
+LORA_RATE = 5e-4
 
 # The model's settings that may differ from those of the parent whose weights it takes.
 _MAY_CHANGE = {"dropout", "lora_rank", "lora_alpha", "context", "window", "global_every"}
@@ -41,26 +43,26 @@ def inherited(
     parent: PathLike, run_dir: PathLike, *layers: Mapping[str, Any], allow_plugin: Allowed = ()
 ) -> Config:
     """The parent's settings, with changes. Once the new run exists, the parent is not needed."""
-    earlier = RunFolder(run_dir).existing_run()
-    if not earlier and hub.is_hugging_face(parent):
+    existing = RunFolder(run_dir).existing_run()
+    if not existing and hub.is_hugging_face(parent):
         return finetuning(parent, run_dir, *layers)  # It has no recipe to hand down.
-    run = earlier or RunFolder(parent).read()
+    run = existing or RunFolder(parent).read()
     allowed = _allowed_plugins(allow_plugin, layers)
     for name in _plugin_names(run.config.to_dict()):
-        check_allowed(name, allowed, run_dir if earlier else parent)
-    typed = {key.replace("-", "_") for layer in layers for key in layer.get("data", ())}
-    if "paths" in typed:
+        check_allowed(name, allowed, run_dir if existing else parent)
+    user_keys = {key.replace("-", "_") for layer in layers for key in layer.get("data", ())}
+    if "paths" in user_keys:
         layers = ({"data": {"weights": (), "targets": ()}}, *layers)
-    if "validation" in typed:
+    if "validation" in user_keys:
         layers = ({"data": {"validation_targets": None}}, *layers)
     # Only the user's own settings say where anything is written or sent.
     no_outputs = {"train": dict.fromkeys(("tensorboard", "profile", "wandb"))}
     config = run.config.updated(no_outputs, *layers)
-    taken = taken_from_record(config.data, typed)
-    if earlier:
-        check_named(taken, run_dir, parent)
-    elif taken:
-        recorded_corpus(run)
+    recorded_only = recorded_only_locations(config.data, user_keys)
+    if existing:
+        check_user_gave(recorded_only, run_dir, parent)
+    elif recorded_only:
+        recorded_corpus(run)  # Raises unless those files hold the data that the parent read.
     return config
 
 
@@ -80,9 +82,9 @@ def finetuning(
     if asked.optimizer.name == "adamw":
         rate = WIDTH_SCALED_RATE if was_scaled else RATE_TIMES_WIDTH / asked.model.width
         optimizer["learning_rate"] = LORA_RATE if asked.model.lora_rank else rate
-    is_chat = asked.data.paths and holds_chats(asked.data.paths, asked.data)
+    is_chat = bool(asked.data.paths) and holds_chats(asked.data.paths, asked.data)
     is_text = not (is_chat or asked.model.has_source)
-    length = min(asked.model.context, FINETUNING_ROW) if is_text else None
+    length = min(asked.model.context, FINETUNING_SEQUENCE_LENGTH) if is_text else None
     return start.updated({"optimizer": optimizer, "train": {"sequence_length": length}}, *layers)
 
 
@@ -98,8 +100,8 @@ def _plugin_names(settings: Mapping[str, Any]) -> list[Any]:
 
 def _allowed_plugins(allowed: Allowed, layers: Sequence[Mapping[str, Any]]) -> list[Any]:
     """A plug-in that the user's own settings name needs no --allow-plugin."""
-    typed = [name for layer in layers for name in _plugin_names(layer)]
-    return typed + ([allowed] if isinstance(allowed, str) else list(allowed))
+    from_settings = [name for layer in layers for name in _plugin_names(layer)]
+    return from_settings + ([allowed] if isinstance(allowed, str) else list(allowed))
 
 
 @dataclass(frozen=True)
@@ -122,25 +124,26 @@ class Parent:
         return cls(stored, Origin(stored.location, 0, is_branch=False))
 
     @property
-    def trunk(self) -> Run | None:
+    def branched_run(self) -> Run | None:
         """The parent's run, if the new one is a branch of it."""
         if self.origin.is_branch and isinstance(self.stored, TrainedModel):
             return self.stored.run
         return None
 
-    def checked(self, config: Config) -> Config:
-        """`config`, if the parent's checkpoint fits it."""
-        old, fixed = self.stored.config, {"model": set(config.to_dict()["model"]) - {"dropout"}}
-        if trunk := self.trunk:
-            old = trunk.config
+    def check_config(self, config: Config) -> Config:
+        """`config` with unset values from the parent. Raises if the checkpoint does not fit it."""
+        old = self.stored.config
+        fixed = {"model": set(config.to_dict()["model"]) - {"dropout"}}
+        if branched_run := self.branched_run:
+            old = branched_run.config
             fixed["optimizer"] = {"name", "freeze_embeddings"}
             fixed["train"] = {"batch_size", "sequence_length"}
-            resume.check_same_past(config, trunk, self.origin.step)
+            resume.check_past_skips_unchanged(config, branched_run, self.origin.step)
         else:
             fixed["model"] -= _MAY_CHANGE | _ROPE
             if config.model.positions == "learned" and config.model.context > old.model.context:
                 fixed["model"].add("context")
-        config, changes = resume.compared(config, old, fixed)
+        config, changes = resume.fill_and_diff(config, old, fixed)
         if changes:
             raise InputError(f"These cannot differ from {self.origin.run}: {changes}.")
         return config
@@ -162,22 +165,30 @@ class Parent:
         position = history.position.after(self.origin.step, old, history.source_fingerprints)
         if not is_same_order:
             position = position.reordered(old)
-        return position if self.origin.is_branch else structs.replace(position, batches=0)
+        if self.origin.is_branch:
+            return position
+        return structs.replace(position, batches=0)  # A new run counts its steps from 0.
 
     def ramp(self, config: Config, steps: int) -> Ramp | None:
         """What keeps a branch's learning rate continuous."""
-        if not (trunk := self.trunk):
+        if not (branched_run := self.branched_run):
             return None
-        before = trunk.config.optimizer, trunk.steps, trunk.history.ramp
-        return branch_ramp(self.origin.step, config.optimizer, steps, *before)
+        return branch_ramp(
+            self.origin.step,
+            config.optimizer,
+            steps,
+            parent=branched_run.config.optimizer,
+            parent_steps=branched_run.steps,
+            parent_ramp=branched_run.history.ramp,
+        )
 
 
-def embedding_donor(config: Config) -> StoredModel:
+def open_embedding_source(config: Config) -> StoredModel:
     """The model that `train.embeddings_from` names, if its width fits."""
-    donor = open_model(str(config.train.embeddings_from), allow_plugin=config.model.plugins)
-    if (width := donor.config.model.width) != config.model.width:
+    source = open_model(str(config.train.embeddings_from), allow_plugin=config.model.plugins)
+    if (width := source.config.model.width) != config.model.width:
         raise InputError(
             f"The embeddings of {config.train.embeddings_from} have width {width}, but "
             f"model.width is {config.model.width}. Give --model.width {width}."
         )
-    return donor
+    return source

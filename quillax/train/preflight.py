@@ -18,7 +18,7 @@ from quillax.saved.run_folder import History, Run, RunFolder
 from quillax.tokenizers.tokenizer import Tokenizer
 from quillax.train import resume
 from quillax.train.metrics import check_trackers
-from quillax.train.origin import Parent, embedding_donor
+from quillax.train.origin import Parent, open_embedding_source
 from quillax.train.plan import count_steps
 
 
@@ -41,24 +41,25 @@ class Preflight:
             raise InputError(f"stop-after is {stop_after}, but steps are counted from 1.")
         check_trackers(config.train)
         self.folder = RunFolder(run_dir)
-        self.earlier = self.folder.existing_run()
-        self.saved_steps = self.folder.saved_steps() if self.earlier else []
-        self.result = self.folder.result() if self.earlier else None
+        self.existing_run = self.folder.existing_run()
+        self.saved_steps = self.folder.saved_steps() if self.existing_run else []
+        self.result = self.folder.result() if self.existing_run else None
 
         self.parent = self._parent(config, from_model, from_step)
-        self.config = resume.continued(config, self.earlier) if self.earlier else config
+        self.config = resume.continued(config, self.existing_run) if self.existing_run else config
         if self.parent:
-            self.config = self.parent.checked(self.config)
-        self.starting_model = self.parent.stored if self.parent else self._donor(config)
+            self.config = self.parent.check_config(self.config)
+        self.starting_model = self.parent.stored if self.parent else self._embedding_source(config)
 
         self._rewind_request = f"to step {rewind}, skipping {list(self.config.train.skip_batches)}"
-        is_repeat = self.earlier and self.earlier.history.last_rewind == self._rewind_request
+        last_rewind = self.existing_run.history.last_rewind if self.existing_run else None
+        is_repeat = last_rewind == self._rewind_request
         self.rewind = None if rewind is None or is_repeat else self.folder.require_step(rewind)
         """The step to go back to, unless that has been done already."""
 
     @property
-    def first_step(self) -> int:
-        """The step that is already done."""
+    def completed_steps(self) -> int:
+        """Where training picks up: after a rewind, at a branch, or at the last save."""
         if self.rewind is not None:
             return self.rewind
         if self.result:
@@ -71,8 +72,8 @@ class Preflight:
     def tokenizer(self) -> Tokenizer | None:
         """The run's or its starting model's own copy, unless the user names another."""
         asked = self.config.data.tokenizer
-        if self.earlier and asked in (None, self.earlier.config.data.tokenizer):
-            return self.earlier.tokenizer
+        if self.existing_run and asked in (None, self.existing_run.config.data.tokenizer):
+            return self.existing_run.tokenizer
         model = self.starting_model
         if model and asked in (None, model.config.data.tokenizer, model.location):
             return model.tokenizer
@@ -80,12 +81,16 @@ class Preflight:
 
     @property
     def data_rules(self) -> int:
-        """A run goes on reading its data as it began to, and so does a branch on the same data."""
-        if self.earlier:
-            return self.earlier.history.data_rules
-        trunk = self.parent.trunk if self.parent else None
-        if trunk and _absolute(trunk.config.data.paths) == _absolute(self.config.data.paths):
-            return trunk.history.data_rules
+        """The version of the rules for reading data. A run keeps its own, as does a branch on
+        the same data.
+        """
+        if self.existing_run:
+            return self.existing_run.history.data_rules
+        branched_run = self.parent.branched_run if self.parent else None
+        if branched_run and _absolute(branched_run.config.data.paths) == _absolute(
+            self.config.data.paths
+        ):
+            return branched_run.history.data_rules
         return sources.RULES
 
     def open_corpus(self, *, verify: bool = True) -> Corpus:
@@ -93,13 +98,13 @@ class Preflight:
             corpus = open_data(self.config, self.tokenizer, verify=verify)
         if self.starting_model:
             resume.check_same_tokenizer(corpus.tokenizer, self.starting_model.tokenizer)
-        if self.earlier:
-            resume.check_same_data(corpus, self.earlier)
+        if self.existing_run:
+            resume.check_same_data(corpus, self.existing_run)
         if self.config.train.eval_contexts and corpus.packed_length:
             raise InputError("train.eval-contexts is for plain text, not for chats or pairs.")
         return corpus
 
-    def run_on(self, corpus: Corpus, kernels: Kernels) -> tuple[Run, Transformer]:
+    def build_run(self, corpus: Corpus, kernels: Kernels) -> tuple[Run, Transformer]:
         """The run as it will be recorded, and its model."""
         chosen = {
             "precision": self.config.train.precision or kernels.precision,
@@ -107,10 +112,10 @@ class Preflight:
         }
         config = self.config.resolved().updated({"train": chosen})
         model = Transformer.sized(config.model, corpus.tokenizer.vocab_size, kernels)
-        if self.earlier and not self.parent:
-            resume.check_same_past(config, self.earlier, self.first_step)
-            digests = self.earlier.history.data_digests | corpus.digests  # Version 1 had none.
-            history = msgspec.structs.replace(self.earlier.history, data_digests=digests)
+        if self.existing_run and not self.parent:
+            resume.check_past_skips_unchanged(config, self.existing_run, self.completed_steps)
+            digests = self.existing_run.history.data_digests | corpus.digests  # Version 1 had none.
+            history = msgspec.structs.replace(self.existing_run.history, data_digests=digests)
         else:
             history = self._new_history(config, model, corpus)
         if self.rewind is not None:
@@ -120,10 +125,10 @@ class Preflight:
     def count_steps(self, config: Config, model: Transformer, tokens: Sequence[int]) -> int:
         """The length of a new run, given each source's count of tokens."""
         steps = count_steps(config, model, list(tokens))
-        if steps <= self.first_step:
+        if steps <= self.completed_steps:
             raise InputError(
-                f"The budget is {steps:,} steps, and counts the {self.first_step:,} before the "
-                "branch. Raise it."
+                f"The budget is {steps:,} steps, and counts the {self.completed_steps:,} before "
+                "the branch. Raise it."
             )
         return steps
 
@@ -151,32 +156,32 @@ class Preflight:
         """Anyone may have written the record, so the parent that it names is never opened."""
         if location is None and step is not None:
             raise InputError("--from-step needs --from, the run to branch from.")
-        if self.earlier:
-            origin = self.earlier.history.origin
-            was = f"step {origin.step} of {origin.run}" if origin else "nothing"
+        if self.existing_run:
+            origin = self.existing_run.history.origin
+            started_from = f"step {origin.step} of {origin.run}" if origin else "nothing"
             if location is None and origin and not self._has_weights:
                 raise InputError(
-                    f"This run was to start from {was}, and has no checkpoint of its own yet. "
-                    "Give --from again."
+                    f"This run was to start from {started_from}, and has no checkpoint of its "
+                    "own yet. Give --from again."
                 )
             if location is not None and not (origin and step == origin.branch_step):
                 raise InputError(
-                    f"This folder holds a run that started from {was}. Name a new folder."
+                    f"This folder holds a run that started from {started_from}. Name a new folder."
                 )
         if location is None or self._has_weights:
             return None
         return Parent.at(location, step, config)
 
-    def _donor(self, asked: Config) -> StoredModel | None:
-        donor = self.config.train.embeddings_from
-        if not donor or self._has_weights:
+    def _embedding_source(self, asked: Config) -> StoredModel | None:
+        source = self.config.train.embeddings_from
+        if not source or self._has_weights:
             return None
         if not asked.train.embeddings_from:
             raise InputError(
-                f"This run was to start with the embeddings of {donor}, and has no checkpoint of "
+                f"This run was to start with the embeddings of {source}, and has no checkpoint of "
                 "its own yet. Give --train.embeddings-from again."
             )
-        return embedding_donor(self.config)
+        return open_embedding_source(self.config)
 
 
 def _absolute(paths: Sequence[str]) -> list[str]:

@@ -10,7 +10,7 @@ from quillax.saved.run_folder import Run
 from quillax.tokenizers.tokenizer import Tokenizer
 
 # Here None is a choice, and does not mean "as the run had it".
-_NEVER_FILLED = (*BUDGETS, "block", "feed_forward")
+_NEVER_INHERITED = (*BUDGETS, "block", "feed_forward")
 
 _FIXED = {
     # The data's fingerprint stands in for its other settings.
@@ -23,7 +23,7 @@ _FIXED = {
 
 def continued(config: Config, run: Run) -> Config:
     """`config`, with its unset values taken from the run. Any real change is refused."""
-    config, changes = compared(config, run.config, _FIXED)
+    config, changes = fill_and_diff(config, run.config, _FIXED)
     if changes:
         raise InputError(
             f"This folder holds a run with other settings: {changes}.\n"
@@ -42,12 +42,15 @@ def fixed_settings(config: Config) -> dict[str, object]:
     }
 
 
-def compared(new: Config, old: Config, fixed: Mapping[str, Collection[str]]) -> tuple[Config, str]:
+def fill_and_diff(
+    new: Config, old: Config, fixed: Mapping[str, Collection[str]]
+) -> tuple[Config, str]:
     """`new` with its unset `fixed` settings taken from `old`, and a list of those that differ."""
-    asked, saved, changes = new.to_dict(), old.to_dict(), []
+    asked, saved = new.to_dict(), old.to_dict()
+    changes = []
     for section, key in sorted((name, key) for name in fixed for key in fixed[name]):
         before, now = saved[section][key], asked[section][key]
-        if now is None and key not in _NEVER_FILLED and not _is_path(key, before):
+        if now is None and key not in _NEVER_INHERITED and not _is_path(key, before):
             asked[section][key] = before
         elif _comparable(new, key, now) != _comparable(old, key, before):
             changes.append(f"{section}.{key.replace('_', '-')} was {before}, now {now}")
@@ -69,14 +72,14 @@ def check_same_tokenizer(given: Tokenizer, own: Tokenizer) -> None:
         raise InputError(f"The model's tokenizer is {own}, not {given}.")
 
 
-def check_same_past(config: Config, run: Run, step: int) -> None:
+def check_past_skips_unchanged(config: Config, run: Run, step: int) -> None:
     """Batches still to come may be skipped, but not those that the weights have seen."""
 
-    def past(each: Config) -> list[range]:
+    def past_skips(each: Config) -> list[range]:
         skipped = each.train.skipped_ranges
         return [span for span in skipped if span.start <= batch_number(step, skipped)]
 
-    if past(config) != past(run.config):
+    if past_skips(config) != past_skips(run.config):
         raise InputError(
             f"train.skip-batches was {list(run.config.train.skip_batches)}, and the change affects "
             f"steps up to {step}, which are done. Add --rewind with a step before it."

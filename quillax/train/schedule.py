@@ -1,4 +1,7 @@
-"""The learning rate at each step. It is worked out on the host, so no schedule is compiled in."""
+"""The learning rate at each step. It is worked out on the host, so no schedule is compiled in.
+
+A level is a rate as a fraction of the peak rate.
+"""
 
 import math
 
@@ -6,7 +9,7 @@ from quillax.config import OptimizerConfig
 from quillax.saved.run_folder import Ramp
 
 # A rate that must rise after a branch takes this long, even if the warmup is shorter.
-SHORTEST_RISE = 100
+MIN_REWARMUP_STEPS = 100
 
 
 def learning_rate(
@@ -18,7 +21,7 @@ def learning_rate(
     warmup = config.warmup * steps
     if step < warmup:
         return config.peak_rate * step / warmup
-    return config.peak_rate * _decayed(config, 1.0, _decay_left(config, step, steps))
+    return config.peak_rate * _decayed(config, 1.0, _decay_remaining(config, step, steps))
 
 
 def branch_ramp(
@@ -36,28 +39,28 @@ def branch_ramp(
     length = max(
         config.warmup * steps,
         parent.warmup * parent_steps - step,  # A warmup under way is not cut short.
-        min(SHORTEST_RISE, (steps - step) / 2),
+        min(MIN_REWARMUP_STEPS, (steps - step) / 2),
     )
     return Ramp(step, level, length)
 
 
 def _level_after_branch(config: OptimizerConfig, step: int, steps: int, ramp: Ramp) -> float:
     """From the parent's level, rise if the schedule is higher, and decay over what remains."""
-    left_at_branch = _decay_left(config, ramp.step, steps)
-    shortfall = max(0.0, _decayed(config, 1.0, left_at_branch) - ramp.level)
+    remaining_at_branch = _decay_remaining(config, ramp.step, steps)
+    shortfall = max(0.0, _decayed(config, 1.0, remaining_at_branch) - ramp.level)
     level = ramp.level + shortfall * min(1.0, (step - ramp.step) / ramp.length)
-    return _decayed(config, level, _decay_left(config, step, steps) / left_at_branch)
+    return _decayed(config, level, _decay_remaining(config, step, steps) / remaining_at_branch)
 
 
-def _decay_left(config: OptimizerConfig, step: int, steps: int) -> float:
+def _decay_remaining(config: OptimizerConfig, step: int, steps: int) -> float:
     """The fraction of the decay to come. It is 0 just after the last step, so no rate is 0."""
     span = (config.decay if config.schedule == "wsd" else 1 - config.warmup) * steps
     return min(1.0, (steps + 1 - step) / span) if span else 1.0
 
 
-def _decayed(config: OptimizerConfig, level: float, left: float) -> float:
-    """`level`, a fraction of the peak rate, once only `left` of its decay remains."""
+def _decayed(config: OptimizerConfig, level: float, remaining: float) -> float:
+    """What `level` has decayed to, when the fraction `remaining` of the decay is to come."""
     if config.schedule == "cosine":
-        left = (1 - math.cos(math.pi * left)) / 2
+        remaining = (1 - math.cos(math.pi * remaining)) / 2
     floor = min(config.final_rate, level)
-    return floor + (level - floor) * left
+    return floor + (level - floor) * remaining

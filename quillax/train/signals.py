@@ -41,7 +41,11 @@ class StopRequest:
 
     def wait_for[Value](self, work: Future[Value]) -> Value:
         """The result, unless a signal comes first."""
-        while cluster.all_reduce_max(not wait([work], timeout=POLL_SECONDS).done)[0]:
+        while True:
+            is_busy = not wait([work], timeout=POLL_SECONDS).done
+            (is_any_host_busy,) = cluster.all_reduce_max(is_busy)
+            if not is_any_host_busy:
+                break
             self.check()
             if work.done():  # Another host is still busy, and `wait` no longer pauses.
                 time.sleep(POLL_SECONDS)

@@ -15,7 +15,7 @@ from quillax.model.kernels import JIT_CACHE_SIZE
 from quillax.model.weights import map_weights, replace_leaves
 from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.run_folder import Run, RunFolder
-from quillax.train.origin import embedding_donor
+from quillax.train.origin import open_embedding_source
 from quillax.train.plan import Plan
 from quillax.train.step import TrainState, key_data, random_key, state_from, state_shardings
 
@@ -25,7 +25,7 @@ def first_state(run: Run, plan: Plan) -> tuple[int, TrainState]:
     config, origin, model = run.config, run.history.origin, plan.model
     mesh = model.kernels.mesh
     assert isinstance(mesh, Mesh)
-    given: Params = {}
+    pretrained: Params = {}
     if origin:
         place = f"step {origin.step} of {origin.run}" if origin.step else origin.run
         log.info(f"Starting from {place}.")
@@ -33,35 +33,35 @@ def first_state(run: Run, plan: Plan) -> tuple[int, TrainState]:
             parent = Checkpoints(RunFolder(origin.run))
             step, state = parent.restore(plan.state._asdict(), origin.step)
             return step, TrainState(**state)
-        given = open_model(origin.run, origin.step, config.model.plugins).params(mesh)
+        pretrained = open_model(origin.run, origin.step, config.model.plugins).params(mesh)
     elif config.train.embeddings_from:
-        given = {"embedding": _pretrained_embedding(run, model, mesh)}
-    # The state can reuse the given arrays' memory only if their shapes stay the same, and a table
+        pretrained = {"embedding": _pretrained_embedding(run, model, mesh)}
+    # The state can reuse those arrays' memory only if their shapes stay the same, and a table
     # of learned positions may be cut to a shorter context.
     donate = origin is not None and config.model.positions != "learned"
-    program = _program(model, config.optimizer.without_schedule(), donate=donate)
-    return 0, program(given, key_data(config.train.seed))
+    program = _jitted_init(model, config.optimizer.without_schedule(), donate=donate)
+    return 0, program(pretrained, key_data(config.train.seed))
 
 
 @functools.lru_cache(JIT_CACHE_SIZE)
-def _program(model: Transformer, config: OptimizerConfig, *, donate: bool) -> Wrapped:
-    start = functools.partial(_state_around, model, config)
-    placed = state_shardings(model, config)
-    return model.kernels.jit(start, out_shardings=placed, donate_argnums=(0,) if donate else ())
+def _jitted_init(model: Transformer, config: OptimizerConfig, *, donate: bool) -> Wrapped:
+    start = functools.partial(_state_from_pretrained, model, config)
+    shardings = state_shardings(model, config)
+    return model.kernels.jit(start, out_shardings=shardings, donate_argnums=(0,) if donate else ())
 
 
-def _state_around(
-    model: Transformer, config: OptimizerConfig, given: Params, key: ArrayLike
+def _state_from_pretrained(
+    model: Transformer, config: OptimizerConfig, pretrained: Params, key: ArrayLike
 ) -> TrainState:
-    """The `given` weights, and fresh ones for the rest. The compiler drops those not needed."""
-    truncated = map_weights(lambda weight, value: value[: weight.shape[0]], model, given)
+    """Fresh weights fill the gaps in `pretrained`. The compiler drops those not needed."""
+    truncated = map_weights(lambda weight, value: value[: weight.shape[0]], model, pretrained)
     return state_from(
         model, config, replace_leaves(initial_params(model, random_key(key)), truncated)
     )
 
 
 def _pretrained_embedding(run: Run, model: Transformer, mesh: Mesh) -> Array:
-    table = next(embedding_donor(run.config).pieces(mesh))["embedding"].astype(jnp.float32)
+    table = next(open_embedding_source(run.config).pieces(mesh))["embedding"].astype(jnp.float32)
     table = table[: run.tokenizer.vocab_size]
     if model.config.normalises_embeddings and not run.config.optimizer.freeze_embeddings:
         # The norm hides the scale from the model, but the rate is meant for unit vectors.

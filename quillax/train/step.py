@@ -55,7 +55,7 @@ class StepMetrics(NamedTuple):
 
 
 def key_data(seed: int, step: int = 0) -> np.ndarray:
-    """The words of a random key, made on the host. Step 0's decides the initial weights."""
+    """A random key as two uint32s, made on the host. Step 0's seeds the initial weights."""
     return np.random.SeedSequence(seed, spawn_key=[step]).generate_state(2)
 
 
@@ -111,8 +111,10 @@ def loss_and_gradients(
         return Loss(*objective(model, all_params, micro_batch, hidden)), aux
 
     # If the weight is a count of targets, the compiler drops the rest of this pass.
-    weights = jax.lax.map(lambda each: evaluate(trainable_params, *each)[0].weight, micro_batches)
-    total_weight = jnp.where(weights.any(), weights.sum(), 1)
+    loss_weights = jax.lax.map(
+        lambda each: evaluate(trainable_params, *each)[0].weight, micro_batches
+    )
+    total_weight = jnp.where(loss_weights.any(), loss_weights.sum(), 1)
     total_rows = jnp.maximum(1, _is_scored(batch).sum())
 
     def contribution(trained: Params, micro_batch: Batch, row_numbers: Array) -> tuple[Array, Any]:
@@ -168,8 +170,8 @@ def abstract_state(model: Transformer, config: OptimizerConfig, mesh: AnyMesh) -
     weights = flatten_dict(map_weights(lambda weight: weight, model))
 
     def place(path: KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        placed = sharding.named(mesh, *_state_axes(path, leaf.shape, weights))
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed)
+        leaf_sharding = sharding.named(mesh, *_state_axes(path, leaf.shape, weights))
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf_sharding)
 
     params = abstract_params(model, mesh)
     state = jax.eval_shape(functools.partial(state_from, model, config), params)
@@ -179,13 +181,13 @@ def abstract_state(model: Transformer, config: OptimizerConfig, mesh: AnyMesh) -
 def _state_axes(
     path: KeyPath, shape: tuple[int, ...], weights: dict[tuple[str, ...], Weight]
 ) -> tuple[str | None, ...]:
-    """An array is sharded like the weight that it is filed under, if their last axes agree.
+    """An array whose path ends in a weight's is sharded like it, if their last axes agree.
 
     Any other, such as a step count or Adafactor's row and column factors, is replicated.
     """
     names = tuple(entry.key for entry in path if isinstance(entry, DictKey))
-    endings = (names[start:] for start in range(len(names)))
-    weight = next((weights[ending] for ending in endings if ending in weights), None)
+    suffixes = (names[start:] for start in range(len(names)))
+    weight = next((weights[suffix] for suffix in suffixes if suffix in weights), None)
     if weight is None or not shape or shape != weight.shape[-len(shape) :]:
         return ()
     return weight.axes[-len(shape) :]

@@ -25,7 +25,7 @@ from quillax.train.loop import Loop
 from quillax.train.plan import Plan
 from quillax.train.plugin_checks import check_plugins
 from quillax.train.preflight import Preflight
-from quillax.train.recorded_data import remember_named
+from quillax.train.recorded_data import remember_user_data
 from quillax.train.start import first_state
 from quillax.train.step import TrainState
 
@@ -51,7 +51,7 @@ class Trainer:
     def dry_run(
         self, device: str | None = None, *, stop_after: int | None = None, rewind: int | None = None
     ) -> Estimate:
-        """What `fit` would cost on its mesh, which need not be at hand, or how it would refuse."""
+        """What `fit` would cost on its mesh, which need not exist here, or how it would refuse."""
         return estimate(self._preflight(stop_after, rewind), device)
 
     def fit(
@@ -70,24 +70,24 @@ class Trainer:
         cluster.join(self.cluster)
         runtime.refuse_cpu_fallback()
         preflight = cluster.together(lambda: self._preflight(stop_after, rewind))
-        run, plan, batches = _planned(preflight)
+        run, plan, batches = _plan_run(preflight)
         folder = preflight.folder
         if self.from_model is not None:
-            remember_named(self.run_dir, run.config.data)
+            remember_user_data(self.run_dir, run.config.data)
         if preflight.result and preflight.rewind is None:
             log.info(f"{folder.path} has already finished.")
             return preflight.result
         if rewind is not None and preflight.rewind is None:
             log.info(f"This run was already rewound {run.history.last_rewind}, so it carries on.")
 
-        with contextlib.ExitStack() as held:
-            cluster.on_first(functools.partial(_take_over, preflight, held))
+        with contextlib.ExitStack() as cleanup:
+            cluster.on_first(functools.partial(_lock_folder, preflight, cleanup))
             _announce(run, plan, batches)
             checkpoints = Checkpoints(folder, run.config.train.keep, run.config.train.keep_every)
-            begin = functools.partial(_begin, preflight, run, plan, checkpoints)
+            load_state = functools.partial(_load_state, preflight, run, plan, checkpoints)
             try:
                 loop = Loop(run, folder, checkpoints, plan, batches, callbacks)
-                return loop.train(begin, min(run.steps, stop_after or run.steps))
+                return loop.train(load_state, min(run.steps, stop_after or run.steps))
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -99,17 +99,19 @@ class Trainer:
         )
 
 
-def _planned(preflight: Preflight) -> tuple[Run, Plan, Batches]:
+def _plan_run(preflight: Preflight) -> tuple[Run, Plan, Batches]:
     """Everything else that can refuse the run, before anything is compiled or written."""
     mesh = sharding.make_mesh(sharding.mesh_shape(preflight.config, jax.device_count()))
     device = Device.current()
     kernels = Kernels.for_training(preflight.config, mesh, device)
     corpus = cluster.together(preflight.open_corpus)
-    run, model = preflight.run_on(corpus, kernels)
+    run, model = preflight.build_run(corpus, kernels)
     _check_hosts_agree("data", corpus.fingerprint)
     _check_hosts_agree("run folder", (run.steps, run.history.position, preflight.result))
     sharding.mesh_shape(run.config, jax.device_count())  # The rows' length is only now known.
-    cluster.together(lambda: check_plugins(run.config, model, is_new_run=not preflight.earlier))
+    cluster.together(
+        lambda: check_plugins(run.config, model, is_new_run=not preflight.existing_run)
+    )
     # Hosts must choose alike, so they plan for the smallest among them.
     device = replace(device, memory=cluster.all_reduce_min(device.memory // MEBIBYTE) * MEBIBYTE)
     plan = Plan.choose(run.config, model, device)
@@ -126,24 +128,26 @@ def _check_hosts_agree(what: str, value: object) -> None:
         )
 
 
-def _take_over(preflight: Preflight, held: contextlib.ExitStack) -> None:
+def _lock_folder(preflight: Preflight, cleanup: contextlib.ExitStack) -> None:
     folder = preflight.folder
-    folder.take(held)
-    if not preflight.earlier and folder.existing_run():
+    folder.lock(cleanup)
+    if not preflight.existing_run and folder.existing_run():
         raise InputError(f"Another job has just started a run in {folder.path}.")
 
 
-def _begin(
+def _load_state(
     preflight: Preflight, run: Run, plan: Plan, checkpoints: Checkpoints
 ) -> tuple[int, TrainState]:
     """The step that is done, and its state. The folder changes only once that is in memory."""
-    folder, rewind, like = preflight.folder, preflight.rewind, plan.state._asdict()
+    folder, rewind = preflight.folder, preflight.rewind
+    target = plan.state._asdict()
     saved_steps = cluster.together(folder.saved_steps)
     _check_hosts_agree("checkpoints", saved_steps)
     if saved_steps or preflight.saved_steps:
-        step, tree = (
-            checkpoints.resume(like) if rewind is None else checkpoints.restore(like, rewind)
-        )
+        if rewind is None:
+            step, tree = checkpoints.restore_newest_intact(target)
+        else:
+            step, tree = checkpoints.restore(target, rewind)
         state = TrainState(**tree)
         log.info(f"Resuming from step {step}.")
     else:

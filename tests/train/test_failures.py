@@ -204,7 +204,7 @@ def test_resuming_takes_no_more_memory(tmp_path, text_file):
         return 0
 
     used = []
-    with mock.patch.object(Loop, "_validate_into", measure):
+    with mock.patch.object(Loop, "_run_validation", measure):
         for stop in 1, 2:
             before = live_bytes()
             fit(tmp_path, text_file, stop)

@@ -17,26 +17,31 @@ from quillax.train.optimizer import trainable
 from quillax.train.step import key_data, loss_and_gradients
 
 
-def is_bad(loss: float, gradient_norm: float, config: Config, vocab_size: int) -> bool:
+def is_bad_step(loss: float, gradient_norm: float, config: Config, vocab_size: int) -> bool:
+    """Whether the loss or the gradient looks like divergence."""
     if not math.isfinite(loss + gradient_norm):
         return True
     if is_import_path(config.train.objective):
         return False  # Its loss may have any scale.
-    # When activations overflow, the norms give zeros: an untrained loss, but no gradient.
+    # When activations overflow, norm layers output zeros: a high loss with no gradient.
     has_overflowed = gradient_norm == 0 and loss > 1
     untrained_loss = math.log(vocab_size)
     return has_overflowed or loss > 2 * untrained_loss
 
 
-def are_sound(model: Transformer, config: Config, params: Params, batch: Batch) -> bool:
+def weights_are_healthy(model: Transformer, config: Config, params: Params, batch: Batch) -> bool:
     """Whether these weights would make a good step on this batch."""
-    program = _program(model, config.optimizer.without_schedule(), objective_for(config.train))
+    program = _jitted_loss_and_norm(
+        model, config.optimizer.without_schedule(), objective_for(config.train)
+    )
     loss, norm = program(params, batch, key_data(config.train.seed))
-    return not is_bad(float(loss), float(norm), config, model.vocab_size)
+    return not is_bad_step(float(loss), float(norm), config, model.vocab_size)
 
 
 @functools.lru_cache(JIT_CACHE_SIZE)
-def _program(model: Transformer, config: OptimizerConfig, objective: Objective) -> Wrapped:
+def _jitted_loss_and_norm(
+    model: Transformer, config: OptimizerConfig, objective: Objective
+) -> Wrapped:
     def loss_and_norm(params: Params, batch: Batch, key: ArrayLike) -> tuple[Array, Array]:
         loss, gradients, _ = loss_and_gradients(
             model, params, batch, key, trainable(model, config, params), objective
