@@ -13,8 +13,8 @@ from tests.helpers import TOY
 
 
 def test_nothing_leaks_from_cell_to_cell(tmp_path, text_file):
-    def count(*arguments):
-        row = train(*arguments)
+    def count(*arguments, **options):
+        row = train(*arguments, **options)
         corpora = sum(type(each) is Corpus for each in gc.get_objects())
         held.append((len(os.listdir("/dev/fd")), len(jax.live_arrays()), corpora))
         threads.append(threading.active_count())
@@ -34,8 +34,8 @@ def test_nothing_leaks_from_cell_to_cell(tmp_path, text_file):
 
 @pytest.mark.slow
 def test_the_traces_of_many_shapes_do_not_pile_up(tmp_path, text_file):
-    def count(*arguments):
-        row = train(*arguments)
+    def count(*arguments, **options):
+        row = train(*arguments, **options)
         gc.collect()
         objects.append(len(gc.get_objects()))
         return row
