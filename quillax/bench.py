@@ -28,7 +28,7 @@ from quillax.model.kernels.runtime import (
     refuse_cpu_fallback,
     release_free_memory,
 )
-from quillax.model.stacked import rows_of_layer
+from quillax.model.stacked import stack_indices
 from quillax.model.weights import Weight, map_weights
 from quillax.tokenizers.vocabularies import load_tokenizer
 from quillax.train.loop import step_program
@@ -113,7 +113,7 @@ def decoding(
     outer, specs = _random_weights(model), config.model.layer_specs
     blocks = outer.pop("blocks")
     layers = [
-        {entry: blocks[entry] for entry in rows_of_layer(blocks, specs, layer)}
+        {entry: blocks[entry] for entry in stack_indices(blocks, specs, layer)}
         for layer in range(len(specs))
     ]
     params = for_inference(model, iter([outer, *layers]))

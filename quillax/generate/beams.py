@@ -13,7 +13,7 @@ from quillax.generate.job import Job
 from quillax.generate.options import Completion
 from quillax.generate.prefill import Prefill
 from quillax.generate.programs import Programs
-from quillax.generate.slots import rows_for
+from quillax.generate.running_batch import row_inputs
 from quillax.tokenizers.tokenizer import to_utf8
 
 JOBS_AT_ONCE = 256
@@ -97,30 +97,35 @@ def _search_batch(programs: Programs, searches: list[_Search]) -> Iterator[Compl
     """Several searches share a batch, and one that ends gives its rows to the next."""
     caches, width = programs.caches, searches[0].width
     longest = caches.length_for(max(each.job.max_length for each in searches))
-    max_groups = max(1, min(caches.most_rows, caches.most_tokens // longest) // width)
+    max_groups = max(1, min(caches.max_rows, caches.max_cached_tokens // longest) // width)
     # Each search has a group of `width` rows.
-    groups: list[_Search | None] = [None] * min(max_groups, 2 ** (len(searches) - 1).bit_length())
+    next_power_of_two = 2 ** (len(searches) - 1).bit_length()
+    groups: list[_Search | None] = [None] * min(max_groups, next_power_of_two)
     waiting = collections.deque(each for each in searches if each.beams)
     batch_size = len(groups) * width
     cache = caches.empty(batch_size, caches.length_for(len(searches[0].job.ids), batch_size))
 
     def grow(tokens: int) -> None:
         nonlocal cache
-        if (length := caches.length_for(tokens, batch_size)) > (old := cache.positions.shape[1]):
+        old_length = cache.positions.shape[1]
+        length = caches.length_for(tokens, batch_size)
+        if length > old_length:
             smaller, cache = cache, caches.empty(batch_size, length)
             for row in range(batch_size):
-                cache = caches.copy_row(smaller, row, cache, row, tokens=old)
+                cache = caches.copy_row(smaller, row, cache, row, tokens=old_length)
 
-    for next_due in searches:
-        while next_due.beams:
+    for next_to_yield in searches:
+        while next_to_yield.beams:
             for group, occupant in enumerate(groups):
                 if waiting and not (occupant and occupant.beams):
                     groups[group] = new = waiting.popleft()
                     prefill = Prefill(programs, new.job)
-                    while prefill.left:
+                    while prefill.tokens_left:
                         prefill.advance()
-                    grow(prefill.done)
-                    cache = caches.copy_row(prefill.cache, 0, cache, group * width, prefill.done)
+                    grow(prefill.tokens_done)
+                    cache = caches.copy_row(
+                        prefill.cache, 0, cache, group * width, prefill.tokens_done
+                    )
 
             active = {n * width: each for n, each in enumerate(groups) if each and each.beams}
             jobs: list[Job | None] = [None] * batch_size
@@ -129,11 +134,11 @@ def _search_batch(programs: Programs, searches: list[_Search]) -> Iterator[Compl
                 jobs[row : row + width] = each.as_jobs()
                 parents[row : row + len(each.beams)] = [row + beam.parent for beam in each.beams]
             grow(max(len(job.ids) for job in jobs if job))
-            rows = rows_for(jobs, programs.penalty_window(cache.positions.shape[1]))
+            rows = row_inputs(jobs, programs.penalty_window(cache.positions.shape[1]))
             cache, best = programs.beam_step(
-                cache, parents, rows, programs.vocabulary, count=next_due.candidate_count
+                cache, parents, rows, programs.vocabulary, count=next_to_yield.candidate_count
             )
             logprobs, ids = map(np.asarray, best)
             for row, each in active.items():
                 each.advance(logprobs[row:], ids[row:])
-        yield from next_due.completions()
+        yield from next_to_yield.completions()

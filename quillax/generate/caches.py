@@ -45,8 +45,8 @@ class Caches:
         self.replicated = replicated
 
         def sharding_of(slot_axis: int | None, x: Array) -> Any:
-            has_heads = slot_axis == 2 and x.shape[1] % head_shards == 0
-            return by_head if has_heads else replicated
+            is_kv_array = slot_axis == 2  # [batch, kv_heads, slots, head_dim]
+            return by_head if is_kv_array and x.shape[1] % head_shards == 0 else replicated
 
         self.shardings = one_token.map(sharding_of)
         self.can_rewind = not has_fixed_state(config)
@@ -59,8 +59,8 @@ class Caches:
         token_bytes = sum(jax.tree.leaves(one_token.map(bytes_per_token)))
         device = Device.current()
         memory = device.memory * (head_shards if self.is_tensor_parallel else 1)
-        self.most_rows = device.most_rows
-        self.most_tokens = int(SHARE_OF_MEMORY * memory / token_bytes)
+        self.max_rows = device.max_rows
+        self.max_cached_tokens = int(SHARE_OF_MEMORY * memory / token_bytes)
 
         jit = functools.partial(jax.jit, out_shardings=self.shardings)
         self._empty = jit(functools.partial(Cache.empty, config), static_argnums=(0, 1, 2))
@@ -79,7 +79,7 @@ class Caches:
 
     def empty(self, rows: int, length: int) -> Cache:
         cache = self._empty(rows, length, self._dtype)
-        if (rows, length) not in self._shapes:  # Compiles the moves now, with the rest.
+        if (rows, length) not in self._shapes:  # Compile `copy_row` for each new shape at once.
             self._shapes.add((rows, length))
             cache = self.copy_row(cache, 0, cache, 0, tokens=1)
         return cache
@@ -105,7 +105,7 @@ def _block_of(size: int, cache: Cache, row: Array, start: Array) -> Cache:
 
 def _with_block(cache: Cache, block: Cache, row: Array, start: Array) -> Cache:
     def updated(axis: int | None, x: Array, new: Array) -> Array:
-        corner = [row, *(start if each == axis else 0 for each in range(1, x.ndim))]
-        return jax.lax.dynamic_update_slice(x, new, corner)
+        start_indices = [row, *(start if each == axis else 0 for each in range(1, x.ndim))]
+        return jax.lax.dynamic_update_slice(x, new, start_indices)
 
     return cache.map(updated, block)

@@ -13,6 +13,9 @@ from quillax.generate.programs import Scored
 from quillax.generate.text_stream import TextStream, drops_first_space
 from quillax.tokenizers.tokenizer import Tokenizer
 
+# Positions are int32, with room for a step to compute a few past the end.
+_MAX_POSITION = 2**31 - 2**10
+
 
 class Update(NamedTuple):
     """What is new. A job's last update has a reason."""
@@ -36,11 +39,18 @@ class Job:
         scores_prompt: bool = False,
     ) -> None:
         check_prompt(prompt, config)
-        self.tokenizer, self.sampling, self.listener = tokenizer, sampling, listener
-        self.config, self.prompt = config, prompt
+        self.tokenizer = tokenizer
+        self.config = config
+        self.prompt = prompt
+        self.sampling = sampling
+        self.listener = listener
         start = tokenizer.end_of_text
-        # A model cannot start from nothing, and every document follows this token.
-        self.ids = [start, *prompt, start] if config.has_source else list(prompt) or [start]
+        if config.has_source:
+            self.ids = [start, *prompt, start]
+        elif len(prompt):
+            self.ids = list(prompt)
+        else:  # A model cannot start from nothing, and every document follows this token.
+            self.ids = [start]
         self.prompt_length = len(self.ids)
         self.source_length = self.prompt_length - 1 if config.has_source else 0
         self.max_length = min(
@@ -55,7 +65,7 @@ class Job:
         self.is_cancelled = False
         self._stream = TextStream(sampling.stop, drops_first_space(prompt, tokenizer, config))
         self._text: list[str] = []
-        self._released = 0  # How many new tokens the text so far covers.
+        self._released = 0  # How many new tokens the text released so far covers.
         self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
 
     @property
@@ -93,20 +103,26 @@ class Job:
             reason = "length"
 
         text, released = self._stream.release(is_last=reason is not None)
-        new = slice(self._released, released)
+        newly_released = slice(self._released, released)
         self._released = released
         self._text.append(text)
         self.finish_reason = reason
-        if self.listener and (text or reason or released > new.start):
-            new_ids = self.ids[self.prompt_length + new.start : self.prompt_length + released]
-            logprobs = None if self._logprobs is None else self._logprobs[new]
+        if self.listener and (text or reason or released > newly_released.start):
+            new_ids = self.ids[
+                self.prompt_length + newly_released.start : self.prompt_length + released
+            ]
+            logprobs = None if self._logprobs is None else self._logprobs[newly_released]
             self.listener(Update(text, new_ids, logprobs, reason))
+
+    def finish_without_tokens(self) -> None:
+        """End a job that has no room to generate, such as one that only scores its prompt."""
+        self.extend([])
 
     def token_logprobs(self, scored: Scored) -> list[TokenLogprob]:
         count = self.sampling.logprobs or 0
         return [
-            TokenLogprob(token, logprob, list(zip(ids[:count], tops[:count], strict=True)))
-            for token, logprob, ids, tops in zip(*(each.tolist() for each in scored), strict=True)
+            TokenLogprob(token, logprob, list(zip(ids[:count], values[:count], strict=True)))
+            for token, logprob, ids, values in zip(*(each.tolist() for each in scored), strict=True)
         ]
 
     def completion(self) -> Completion:
@@ -117,8 +133,8 @@ class Job:
 
 
 def max_sequence_length(config: ModelConfig) -> int:
-    """The longest that a prompt and its completion can be together. Positions are 32 bits."""
-    return 2**31 - 2**10 if config.has_ring_buffer else config.context
+    """The longest that a prompt and its completion can be together."""
+    return _MAX_POSITION if config.has_ring_buffer else config.context
 
 
 def check_prompt(prompt: Sequence[int], config: ModelConfig, name: str = "The prompt") -> None:

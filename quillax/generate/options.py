@@ -66,7 +66,8 @@ class Sampling(Settings):
             raise InputError(f"n ({self.n:,}) cannot exceed beams ({self.beams}).")
         for name in ("temperature", "top_k", "top_p", "min_p", "logprobs"):
             value = getattr(self, name)
-            if value != getattr(Sampling, name) and (name, value) != ("temperature", 0):
+            asks_for_greedy = name == "temperature" and value == 0
+            if value != getattr(Sampling, name) and not asks_for_greedy:
                 raise InputError(f"{name.replace('_', '-')} is for sampling, not for beams.")
 
 

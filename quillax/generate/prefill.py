@@ -20,22 +20,26 @@ class Prefill:
         self, programs: Programs, job: Job, cache: Cache | None = None, cached: int = 0
     ) -> None:
         """The first `cached` tokens are already in `cache`."""
-        self.programs, self.job, self.done = programs, job, cached
+        self.programs = programs
+        self.job = job
+        self.tokens_done = cached
         self.cache = cache or programs.caches.empty(1, programs.caches.length_for(len(job.ids)))
         self._scores_prompt = job.awaits_prompt_logprobs
 
     @property
-    def left(self) -> int:
-        return len(self.job.ids) - 1 - self.done
+    def tokens_left(self) -> int:
+        return len(self.job.ids) - 1 - self.tokens_done
 
     def advance(self) -> int:
         """Prefill one chunk, and return its length."""
         if self.job.source_length:
             return self._encode_source()
         # A chunk may be up to a third padding, since a pass has a cost however short it is.
-        length = max((n for n in CHUNK_LENGTHS if n <= 1.5 * self.left), default=CHUNK_LENGTHS[0])
-        count = min(length, self.left)
-        start, end = self.done, self.done + count
+        length = max(
+            (n for n in CHUNK_LENGTHS if n <= 1.5 * self.tokens_left), default=CHUNK_LENGTHS[0]
+        )
+        count = min(length, self.tokens_left)
+        start, end = self.tokens_done, self.tokens_done + count
         ids, positions, next_ids = np.full((3, 1, length), PADDING, np.int32)
         ids[0, :count] = self.job.ids[start:end]
         positions[0, :count] = range(start, end)
@@ -44,17 +48,18 @@ class Prefill:
         self.cache, scored = self.programs.prefill(self.cache, Tokens(ids, positions), targets)
         if scored and self.job.prompt_logprobs is not None:
             self.job.prompt_logprobs += self.job.token_logprobs(scored.on_host(slice(count)))
-        self.done += count
+        self.tokens_done += count
         return length
 
     def _encode_source(self) -> int:
         """All at once, since each of its tokens sees all the others."""
-        count = self.done = self.job.source_length
+        count = self.job.source_length
+        self.tokens_done = count
         length = round_length(count, self.job.config.context, SHORTEST_SOURCE)
         ids, positions = np.full((2, 1, length), PADDING, np.int32)
         ids[0, :count] = self.job.ids[:count]
         positions[0, :count] = range(count)
-        nothing = np.full((1, 1), PADDING, np.int32)
-        chunk = Tokens(nothing, nothing, source=Tokens(ids, positions))
+        empty_target = np.full((1, 1), PADDING, np.int32)
+        chunk = Tokens(empty_target, empty_target, source=Tokens(ids, positions))
         self.cache, _ = self.programs.prefill(self.cache, chunk, None)
         return length

@@ -22,8 +22,8 @@ MAX_DECODE_STEPS = 64
 NO_TOKEN = -1
 
 
-class Rows(NamedTuple):
-    """Each slot's tokens, and its request's settings. The one at `position` is not yet cached."""
+class RowInputs(NamedTuple):
+    """Each row's tokens, and its request's settings. The one at `position` is not yet cached."""
 
     history: Int[Array, "rows length"]
     history_start: Int[Array, " rows"]
@@ -60,9 +60,12 @@ class Programs:
     def __init__(self, model: Transformer, tokenizer: Tokenizer, params: Params) -> None:
         check_decoding(model.config)
         self.tokenizer, self.config = tokenizer, model.config
-        self.caches, *jitted = _jitted(model)
-        self.prefill, self.decode, self.beam_step = (functools.partial(f, params) for f in jitted)
-        allowed, is_end = np.zeros((2, model.vocab_size), bool)
+        self.caches, jitted_prefill, jitted_decode, jitted_beam_step = _jitted(model)
+        self.prefill = functools.partial(jitted_prefill, params)
+        self.decode = functools.partial(jitted_decode, params)
+        self.beam_step = functools.partial(jitted_beam_step, params)
+        allowed = np.zeros(model.vocab_size, bool)
+        is_end = np.zeros(model.vocab_size, bool)
         is_end[list(tokenizer.stop_ids)] = True
         allowed[: tokenizer.vocab_size] = tokenizer.usable
         self.vocabulary = Vocabulary(*jax.device_put((allowed | is_end, is_end)))
@@ -88,7 +91,7 @@ def _jitted(model: Transformer) -> tuple[Caches, Any, Any, Any]:
             static_argnames=static,
         )
 
-    return caches, jit(prefill), jit(decode, "width"), jit(beam_step, "count")
+    return caches, jit(prefill), jit(decode, "tokens_per_step"), jit(beam_step, "count")
 
 
 def prefill(
@@ -99,31 +102,39 @@ def prefill(
     return cache, None if targets is None else _scored(model.logits(params, hidden)[0], targets)
 
 
+class _DecodeState(NamedTuple):
+    step: Array
+    any_ended: Array
+    cache: Cache
+    history: Array
+    sampled: Scored
+
+
 def decode(
     model: Transformer,
     params: Params,
     cache: Cache,
-    rows: Rows,
+    rows: RowInputs,
     vocabulary: Vocabulary,
     steps: Array,
-    width: int,
+    tokens_per_step: int,
 ) -> tuple[Cache, Scored]:
     """Make up to `steps` tokens a row without returning to the host. Ends when any row does.
 
-    With a `width` above 1, one step also verifies the draft tokens that follow in the history,
-    and samples after each. A position's sample is the same however it is reached, so speculative
-    decoding gives exactly the tokens that plain steps would.
+    With `tokens_per_step` above 1, one step also verifies the draft tokens that follow in the
+    history, and samples after each. A position's sample is the same however it is reached, so
+    speculative decoding gives exactly the tokens that plain steps would.
     """
-    count, offsets = len(rows.position), jnp.arange(width)
+    batch_size = len(rows.position)
+    offsets = jnp.arange(tokens_per_step)
     penalties, parameters = jax.tree.map(
-        lambda x: x.repeat(width, axis=0), (rows.penalties, rows.parameters)
+        lambda x: x.repeat(tokens_per_step, axis=0), (rows.penalties, rows.parameters)
     )
 
-    def should_continue(state: tuple[Any, ...]) -> Array:
-        index, any_ended, *_ = state
-        return (index < steps) & ~any_ended
+    def should_continue(state: _DecodeState) -> Array:
+        return (state.step < steps) & ~state.any_ended
 
-    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    def step(state: _DecodeState) -> _DecodeState:
         index, _, cache, history, sampled = state
         is_wanted = index + offsets < rows.remaining[:, None]
         positions = jnp.where(is_wanted, rows.position[:, None] + index + offsets, PADDING)
@@ -131,8 +142,8 @@ def decode(
         ids = jnp.take_along_axis(history, columns, axis=1, mode="clip")
         hidden, cache = model.forward(params, Tokens(ids, positions), cache)
 
-        logits = model.logits(params, hidden).reshape(count * width, -1)
-        histories = history.repeat(width, axis=0)
+        logits = model.logits(params, hidden).reshape(batch_size * tokens_per_step, -1)
+        histories = history.repeat(tokens_per_step, axis=0)
         adjusted = penalised(logits, penalties, histories, columns.ravel(), model.config.context)
         tokens = sample(
             jnp.where(vocabulary.allowed, adjusted, -jnp.inf), parameters, positions.ravel()
@@ -140,21 +151,24 @@ def decode(
         scored = jax.lax.cond(rows.wants_scores.any(), _scored, _unscored, logits, tokens)
 
         def record(earlier: Array, new: Array) -> Array:
-            new = new.reshape(count, width, *new.shape[1:])
+            new = new.reshape(batch_size, tokens_per_step, *new.shape[1:])
             return jax.lax.dynamic_update_slice_in_dim(earlier, new, index, axis=1)
 
-        first = tokens[::width]
-        history = history.at[jnp.arange(count), rows.position - rows.history_start + index + 1].set(
-            first
-        )
-        ended = (rows.stops_at_eos & vocabulary.is_end[first]) | (index + 1 == rows.remaining)
+        next_token = tokens[::tokens_per_step]  # The other samples depend on draft tokens.
+        all_rows = jnp.arange(batch_size)
+        next_column = rows.position - rows.history_start + index + 1
+        history = history.at[all_rows, next_column].set(next_token)
+        is_eos = rows.stops_at_eos & vocabulary.is_end[next_token]
+        ended = is_eos | (index + 1 == rows.remaining)
         any_ended = jnp.any(is_wanted[:, 0] & ended)
-        return index + 1, any_ended, cache, history, jax.tree.map(record, sampled, scored)
+        return _DecodeState(
+            index + 1, any_ended, cache, history, jax.tree.map(record, sampled, scored)
+        )
 
-    sampled = _unscored(None, jnp.full((count, MAX_DECODE_STEPS), NO_TOKEN))
-    start = jnp.int32(0), jnp.bool(False), cache, rows.history, sampled
-    *_, cache, _, sampled = jax.lax.while_loop(should_continue, step, start)
-    return cache, sampled
+    sampled = _unscored(None, jnp.full((batch_size, MAX_DECODE_STEPS), NO_TOKEN))
+    start = _DecodeState(jnp.int32(0), jnp.bool(False), cache, rows.history, sampled)
+    end = jax.lax.while_loop(should_continue, step, start)
+    return end.cache, end.sampled
 
 
 def beam_step(
@@ -162,7 +176,7 @@ def beam_step(
     params: Params,
     cache: Cache,
     parents: Int[Array, " rows"],
-    rows: Rows,
+    rows: RowInputs,
     vocabulary: Vocabulary,
     count: int,
 ) -> tuple[Cache, tuple[Array, Array]]:

@@ -44,16 +44,16 @@ def penalised(
         return jnp.zeros_like(logits).at[rows, history].add(counted.astype(logits.dtype))
 
     def apply() -> Logits:
-        repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
-        generated = counts(prompt_length)
+        with_repetition_penalty = jnp.where(logits > 0, logits / repetition, logits * repetition)
+        generated_counts = counts(prompt_length)
         return (
-            jnp.where(counts(0) > 0, repeated, logits)
-            - frequency * generated
-            - jnp.where(generated > 0, presence, 0)
+            jnp.where(counts(0) > 0, with_repetition_penalty, logits)
+            - frequency * generated_counts
+            - jnp.where(generated_counts > 0, presence, 0)
         )
 
-    applies = jnp.any((repetition != 1) | (frequency != 0) | (presence != 0))
-    return jax.lax.cond(applies, apply, lambda: logits)
+    any_penalty = jnp.any((repetition != 1) | (frequency != 0) | (presence != 0))
+    return jax.lax.cond(any_penalty, apply, lambda: logits)
 
 
 def sample(
@@ -61,18 +61,18 @@ def sample(
 ) -> Int[Array, " rows"]:
     """A token for each row, from random numbers that only its key and position decide."""
 
-    def draw(key: Array, position: Array, logits: Array) -> Array:
+    def add_noise(key: Array, position: Array, logits: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
         return logits + jax.random.gumbel(key, logits.shape)  # The Gumbel-max trick.
 
     greedy = _argmax(logits)
     is_random = parameters.temperature > 0
 
-    def drawn() -> Array:
-        noisy = jax.vmap(draw)(parameters.key, positions, truncated(logits, parameters))
+    def sample_random_rows() -> Array:
+        noisy = jax.vmap(add_noise)(parameters.key, positions, truncated(logits, parameters))
         return jnp.where(is_random, _argmax(noisy), greedy)
 
-    return jax.lax.cond(is_random.any(), drawn, lambda: greedy)
+    return jax.lax.cond(is_random.any(), sample_random_rows, lambda: greedy)
 
 
 def _argmax(logits: Logits) -> Int[Array, " rows"]:
@@ -93,7 +93,7 @@ def truncated(logits: Logits, parameters: SamplingParameters) -> Logits:
     return jnp.where(probabilities >= parameters.min_p[:, None], logits, -jnp.inf)
 
 
-def _keep_top_mass(logits: Logits, mass: Logits, needed: Array, applies: Array) -> Logits:
+def _keep_top_mass(logits: Logits, mass: Logits, needed: Array, is_enabled: Array) -> Logits:
     """Keep the fewest top logits, all at most 0, whose `mass` sums to `needed`.
 
     Sorting a vocabulary is slow, so this finds the cut-off one bit at a time: the bits of a
@@ -106,6 +106,6 @@ def _keep_top_mass(logits: Logits, mass: Logits, needed: Array, applies: Array) 
         enough = jnp.sum(mass, axis=1, where=distance < trial[:, None]) >= needed
         return jnp.where(enough, cutoff, trial)
 
-    bits = jnp.where(applies.any(), 31, 0)
-    cutoff = jax.lax.fori_loop(0, bits, refine, jnp.zeros(len(logits), jnp.int32))
-    return jnp.where((distance <= cutoff[:, None]) | ~applies[:, None], logits, -jnp.inf)
+    iterations = jnp.where(is_enabled.any(), 31, 0)  # One for each bit but the sign.
+    cutoff = jax.lax.fori_loop(0, iterations, refine, jnp.zeros(len(logits), jnp.int32))
+    return jnp.where((distance <= cutoff[:, None]) | ~is_enabled[:, None], logits, -jnp.inf)

@@ -1,4 +1,4 @@
-"""Tokens to text as they come: never part of a character, and never part of a stop."""
+"""Tokens to text as they come: never part of a character, and never part of a stop text."""
 
 import bisect
 import codecs
@@ -22,7 +22,8 @@ def drops_first_space(prompt: Sequence[int], tokenizer: Tokenizer, model: ModelC
 
 class TextStream:
     def __init__(self, stops: Sequence[str], drops_first_space: bool = False) -> None:
-        self.is_stopped, self._drops_space = False, drops_first_space
+        self.is_stopped = False
+        self._drops_space = drops_first_space
         self._stops = [to_utf8(stop) for stop in stops]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._pending = b""  # Held back while it might begin a stop text.
@@ -33,12 +34,15 @@ class TextStream:
         if token and self._drops_space:
             token = token.removeprefix(b" ")
             self._drops_space = False
-        searched = len(self._pending)
-        self._token_offsets.append(self._released_bytes + searched)
+        old_size = len(self._pending)
+        self._token_offsets.append(self._released_bytes + old_size)
         self._pending += token
-        found = (self._pending.find(stop, max(0, searched + 1 - len(stop))) for stop in self._stops)
-        if (first := min((at for at in found if at >= 0), default=None)) is not None:
-            self._pending = self._pending[:first]
+        # The earlier bytes have been searched, so a match must end in this token.
+        starts = [
+            self._pending.find(stop, max(0, old_size + 1 - len(stop))) for stop in self._stops
+        ]
+        if matches := [start for start in starts if start >= 0]:
+            self._pending = self._pending[: min(matches)]
             self.is_stopped = True
 
     def release(self, *, is_last: bool) -> tuple[str, int]:

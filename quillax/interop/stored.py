@@ -19,7 +19,7 @@ from quillax.interop.config_json import imported_config
 from quillax.interop.generation_config import imported_generation
 from quillax.interop.tensors import Tensors, WeightFiles
 from quillax.model import Kernels, Params, Transformer
-from quillax.model.stacked import rows_of_layer
+from quillax.model.stacked import stack_indices
 from quillax.model.weights import abstract_params, map_weights, merge_adapters
 from quillax.saved.checkpoints import Checkpoints
 from quillax.saved.run_folder import RunFolder
@@ -101,7 +101,7 @@ class TrainedModel(StoredModel):
         yield outer
         specs = self.config.model.layer_specs
         for layer in range(len(specs)):
-            yield _rows(blocks, rows_of_layer(blocks, specs, layer))
+            yield _rows(blocks, stack_indices(blocks, specs, layer))
 
 
 @jax.jit

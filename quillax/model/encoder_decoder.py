@@ -24,8 +24,8 @@ _SOURCE_SEGMENT, _TARGET_SEGMENT = 0, 1
 
 
 class EncodedSource(NamedTuple):
-    states: HiddenStates | None
-    """The encoder's output, or None if a cache already has its keys and values."""
+    encoder_output: HiddenStates | None
+    """None if a cache already has its keys and values."""
     positions: Int[Array, "#batch source"]
     mask: Mask
     """Which tokens of the source each token of the target attends to."""
@@ -62,9 +62,9 @@ class CrossAttention(Part):
     def __call__(
         self, x: HiddenStates, source: EncodedSource, cache: KVCache | None
     ) -> tuple[HiddenStates, KVCache | None]:
-        if source.states is not None:
-            k = split_heads(self, "key", source.states)
-            v = split_heads(self, "value", source.states)
+        if source.encoder_output is not None:
+            k = split_heads(self, "key", source.encoder_output)
+            v = split_heads(self, "value", source.encoder_output)
             if cache is not None:
                 cache = cache.written(k, v, source.positions)
         if cache is not None:
@@ -75,21 +75,21 @@ class CrossAttention(Part):
 
 
 def decoder_inputs(
-    tokens: Tokens, states: HiddenStates | None, cache: Cache | None
+    tokens: Tokens, encoder_output: HiddenStates | None, cache: Cache | None
 ) -> tuple[Int[Array, "#batch sequence"], Mask, EncodedSource]:
     """The target's positions from its own start, its self-attention mask, and its source."""
     target = TokenLayout.of(tokens)
     source = TokenLayout.of(tokens.source or tokens)  # Unused once the source is in the cache.
     if cache is None:
         cross_mask = Mask(target, source, is_causal=False)
-        encoded = EncodedSource(states, source.positions, cross_mask)
+        encoded = EncodedSource(encoder_output, source.positions, cross_mask)
         return target.positions, Mask(target, target), encoded
 
     def in_segment(layout: TokenLayout, segment: int) -> TokenLayout:
         return TokenLayout(layout.positions, jnp.full_like(layout.positions, segment))
 
     slots = cache.layout
-    if states is not None:
+    if encoder_output is not None:
         slots = updated_layout(slots, in_segment(source, _SOURCE_SEGMENT))
     slots = updated_layout(slots, in_segment(target, _TARGET_SEGMENT))
     # A query sees only its own segment, so giving it the source's selects the source's slots.
@@ -97,4 +97,4 @@ def decoder_inputs(
     source_length = cross_mask.allowed().sum(axis=2)
     positions = jnp.maximum(PADDING, target.positions - source_length)
     mask = Mask(in_segment(target, _TARGET_SEGMENT), slots)
-    return positions, mask, EncodedSource(states, source.positions, cross_mask)
+    return positions, mask, EncodedSource(encoder_output, source.positions, cross_mask)

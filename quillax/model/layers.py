@@ -79,9 +79,9 @@ class Part(nn.Module):
             b = adapter(f"{name}_lora_b", {output_axis: fan_out, "rank": rank})
             low_rank = self.kernels.linear(x, a) * config.lora_alpha / rank
             y += self.kernels.linear(low_rank, b)
-        # Activation checkpointing keeps this in the matmul's precision.
-        kept = y.astype(jnp.bfloat16) if self.kernels.precision == "bfloat16" else y
-        y = checkpoint_name(kept, MATMUL_TAG).astype(y.dtype)
+        # Tag the result in the matmul's precision, so that checkpointing saves no wider a copy.
+        saved = y.astype(jnp.bfloat16) if self.kernels.precision == "bfloat16" else y
+        y = checkpoint_name(saved, MATMUL_TAG).astype(y.dtype)
         if not config.has_bias(name):
             return y
         return self.kernels.add_bias(y, self.weight(f"{name}_bias", {output_axis: fan_out}))

@@ -38,8 +38,9 @@ class Sinusoidal(Positions):
 
     def add(self, x: HiddenStates, positions: Int[Array, "#batch sequence"]) -> HiddenStates:
         width, channels = self.config.width, np.arange(self.config.width)
-        angles = _angles(positions, 10_000.0 ** -(channels // 2 * 2 / width))
-        waves = jnp.where(channels % 2, jnp.cos(angles), jnp.sin(angles))
+        pair, is_odd = np.divmod(channels, 2)
+        angles = _angles(positions, 10_000.0 ** -(2 * pair / width))
+        waves = jnp.where(is_odd, jnp.cos(angles), jnp.sin(angles))
         # As in Vaswani et al. 2017, small embeddings are scaled up to match the sinusoids.
         scale = 1 if self.config.normalises_embeddings else width**0.5
         return scale * x + waves

@@ -83,7 +83,7 @@ class NgramEmbeddings(Part):
         # key_ngrams[n] is the id n tokens before each key, plus 1, so that 0 can mean no token.
         key_ngrams = [(ids if cached_ids is None else cached_ids) + 1]
         for _ in range(LONGEST_MATCH if config.matches else 1):
-            key_ngrams.append(_previous(key_ngrams[-1][:, None, :, None], mask.keys)[:, 0, :, 0])
+            key_ngrams.append(_previous_ids(key_ngrams[-1], mask.keys))
         query_ngrams = key_ngrams
         if cached_ids is not None:
             slots = mask.queries.positions % cached_ids.shape[1]
@@ -124,6 +124,11 @@ def _longest_match(query_ngrams: list[Ids], key_ngrams: list[Ids], mask: Mask) -
     best = ranks.max(axis=2, keepdims=True)
     next_id = jnp.where(ranks == best, key_ngrams[0][:, None] - 1, 0).max(axis=2)
     return best[..., 0] // FURTHEST_MATCH, next_id
+
+
+def _previous_ids(ids: Ids, layout: TokenLayout) -> Ids:
+    as_one_head = ids[:, None, :, None]
+    return _previous(as_one_head, layout)[:, 0, :, 0]
 
 
 def _previous(x: Shaped[Array, "batch heads tokens n"], layout: TokenLayout) -> Array:

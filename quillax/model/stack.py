@@ -88,7 +88,8 @@ class Stack(Part):
         indices = range(config.layers)
         is_stacked = not isinstance(weights, list)
         if is_stacked and cache is None and is_scanned(config, self.kernels):
-            run = self._checkpointed(layer, in_scan=config.layers % config.period == 0)
+            has_no_leftover_layers = config.layers % config.period == 0
+            run = self._checkpointed(layer, in_scan=has_no_leftover_layers)
             if config.period > 1:
                 run = _traced_once(run)
             x, sown = _scanned(run, config, x, mask, weights)
@@ -99,9 +100,9 @@ class Stack(Part):
         if cache is None:
             x, _, sown = _unrolled(run, specs, x, mask, layers, indices)
             return StackOutput(x, None, sown)
-        # A cache can outlast the context, and no layer has learnt to look further.
-        limited = [_window_capped(config.context, spec) for spec in specs]
-        x, states, sown = _unrolled(run, limited, x, mask, layers, indices, cache.layers)
+        # A cached sequence can be longer than the context, and no layer was trained to see so far.
+        capped_specs = [_window_capped(config.context, spec) for spec in specs]
+        x, states, sown = _unrolled(run, capped_specs, x, mask, layers, indices, cache.layers)
         return StackOutput(
             x, Cache(states, mask.keys.positions, mask.keys.segments, cache.ids), sown
         )
@@ -167,6 +168,7 @@ class Stack(Part):
     def _checkpointed(self, layer: RunLayer, *, in_scan: bool) -> RunLayer:
         if self.remat == "none":
             return layer
+        # "products" saves the matmuls' outputs, and "full" only the layer's input.
         kept = [MATMUL_TAG] if self.remat == "products" else []
         policy = jax.checkpoint_policies.save_only_these_names(*kept)
         # Outside a scan, the compiler would merge the recomputation with the forward pass.

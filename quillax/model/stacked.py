@@ -27,8 +27,8 @@ def layers_with(entry: str, specs: Sequence[LayerSpec]) -> list[int]:
     return list(range(len(specs)))  # It is not a mixer's, so every layer has it.
 
 
-def rows_of_layer(blocks: Params, specs: Sequence[LayerSpec], layer: int) -> dict[str, int]:
-    """The entries that a layer has, and where it is in the stack of each."""
+def stack_indices(blocks: Params, specs: Sequence[LayerSpec], layer: int) -> dict[str, int]:
+    """The entries that a layer has, each with the layer's index in that entry's stack."""
     stacks = {entry: layers_with(entry, specs) for entry in blocks}
     return {entry: layers.index(layer) for entry, layers in stacks.items() if layer in layers}
 
@@ -38,16 +38,20 @@ def unstacked(blocks: Params, specs: Sequence[LayerSpec]) -> list[Params]:
     layers: list[Params] = [{} for _ in specs]
     for entry, stack in blocks.items():
         leaves, tree = jax.tree.flatten(stack)
-        rows = zip(*map(jnp.unstack, leaves), strict=True)
-        for layer, row in zip(layers_with(entry, specs), rows, strict=True):
-            layers[layer][entry] = jax.tree.unflatten(tree, row)
+        per_layer = zip(*map(jnp.unstack, leaves), strict=True)
+        for layer, arrays in zip(layers_with(entry, specs), per_layer, strict=True):
+            layers[layer][entry] = jax.tree.unflatten(tree, arrays)
     return layers
 
 
 def split_into_periods(
     blocks: Params, specs: Sequence[LayerSpec], period: int
 ) -> tuple[list[Params], list[Params]]:
-    """Each layer of the period, stacked over its repeats, and each layer that is left over."""
+    """The weights for a scan over the repeating pattern, and for the layers that are left over.
+
+    With 7 layers and a period of 3, the first list stacks layers (0, 3), (1, 4) and (2, 5), and the
+    second holds layer 6.
+    """
     end = len(specs) // period * period
     repeated: list[Params] = [{} for _ in range(period)]
     left_over: list[Params] = [{} for _ in specs[end:]]
@@ -55,10 +59,10 @@ def split_into_periods(
         layers = layers_with(entry, specs)
         per_period = sum(layer < period for layer in layers)
         in_periods = sum(layer < end for layer in layers)
-        for row, layer in enumerate(layers):
+        for index, layer in enumerate(layers):
             if layer < period:
-                rows = slice(row, in_periods, per_period)
-                repeated[layer][entry] = jax.tree.map(itemgetter(rows), stack)
+                indices = slice(index, in_periods, per_period)
+                repeated[layer][entry] = jax.tree.map(itemgetter(indices), stack)
             elif layer >= end:
-                left_over[layer - end][entry] = jax.tree.map(itemgetter(row), stack)
+                left_over[layer - end][entry] = jax.tree.map(itemgetter(index), stack)
     return repeated, left_over

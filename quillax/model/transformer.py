@@ -79,7 +79,7 @@ class Transformer(Part):
             mask = _mask(tokens, cache, config.is_causal)
             positions = mask.queries.positions
 
-        x, values = self._embed(table, tokens)
+        x, value_embeddings = self._embed(table, tokens)
         if config.reads_earlier_ids:
             ids = jnp.asarray(tokens.ids)
             if cache is not None and cache.ids is not None:
@@ -91,7 +91,13 @@ class Transformer(Part):
         stack = Stack(config, self.kernels, self.remat)
         nn.share_scope(self, stack)  # Its weights lie beside the embeddings in a checkpoint.
         x, cache, sown = stack(
-            x, positions, mask, cache, dropout_keys, source=source, value_embeddings=values
+            x,
+            positions,
+            mask,
+            cache,
+            dropout_keys,
+            source=source,
+            value_embeddings=value_embeddings,
         )
         return StackOutput(x, cache, encoder_sown + sown)
 
@@ -101,17 +107,19 @@ class Transformer(Part):
         x = self.kernels.lookup(table, ids).astype(jnp.float32)
         if self.config.normalises_embeddings:
             x = unit_rms(x, self.config.norm_epsilon)
-        values = nn.unbox(self.get_variable("params", "value_embedding"))
-        return x, None if values is None else self.kernels.lookup(values, ids)
+        value_table = nn.unbox(self.get_variable("params", "value_embedding"))
+        return x, None if value_table is None else self.kernels.lookup(value_table, ids)
 
     def _encode(self, table: Array, source: Tokens, dropout_keys: Array | None) -> StackOutput:
         """Run an encoder-decoder's encoder."""
         config = self.config.encoder
         mask = _mask(source, None, is_causal=False)
-        x, values = self._embed(table, source)
+        x, value_embeddings = self._embed(table, source)
         keys = fold_keys(dropout_keys, config.layers + 1)  # The decoder uses 0 to layers.
         encoder = Stack(config, self.kernels, self.remat, name="encoder")
-        return encoder(x, mask.queries.positions, mask, None, keys, value_embeddings=values)
+        return encoder(
+            x, mask.queries.positions, mask, None, keys, value_embeddings=value_embeddings
+        )
 
     @nn.nowrap
     def logits(self, params: Params, hidden: Array) -> Float[Array, "... vocabulary"]:
@@ -132,8 +140,8 @@ class Transformer(Part):
         """Whether to skip unscored tokens, which pays if they are many and logits are costly."""
         config = self.config
         is_packed_chat = batch.tokens.segments is not None and not config.has_source
-        is_masked = not config.is_causal
-        return (is_packed_chat or is_masked) and self.vocab_size > 4 * config.width
+        is_masked_lm = not config.is_causal
+        return (is_packed_chat or is_masked_lm) and self.vocab_size > 4 * config.width
 
     @nn.nowrap
     def cross_entropy(

@@ -38,8 +38,16 @@ class Weight(NamedTuple):
 
     @classmethod
     def of(cls, name: str, box: ParameterBox) -> "Weight":
-        traits = box.role, box.active_share, box.inputs_first, box.is_linear, box.is_adapter
-        return cls(box.value.shape, box.names, name, *traits)
+        return cls(
+            shape=box.value.shape,
+            axes=box.names,
+            name=name,
+            role=box.role,
+            active_share=box.active_share,
+            inputs_first=box.inputs_first,
+            is_linear=box.is_linear,
+            is_adapter=box.is_adapter,
+        )
 
     @property
     def is_matrix(self) -> bool:
@@ -67,7 +75,7 @@ def _with_default_kernels(model: Transformer) -> Transformer:
 
 @functools.cache
 def _initializer(model: Transformer) -> jax.stages.Wrapped:
-    # One short row is enough to create the weights.
+    # One short row is enough to create the weights. Only an encoder-decoder reads the source.
     def initial(key: jax.Array) -> Params:
         row = Tokens(jnp.zeros((1, 1), jnp.int32))
         return model.init(key, row._replace(source=row))["params"]

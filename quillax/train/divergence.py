@@ -19,7 +19,7 @@ from quillax.train.step import key_data, loss_and_gradients
 
 def is_bad_step(loss: float, gradient_norm: float, config: Config, vocab_size: int) -> bool:
     """Whether the loss or the gradient looks like divergence."""
-    if not math.isfinite(loss + gradient_norm):
+    if not (math.isfinite(loss) and math.isfinite(gradient_norm)):
         return True
     if is_import_path(config.train.objective):
         return False  # Its loss may have any scale.

@@ -71,7 +71,8 @@ def estimate(preflight: Preflight, device_name: str | None = None) -> Estimate:
     kernels = Kernels.for_training(preflight.config, mesh, device)
     summary = _from_file_sizes(preflight, kernels) or _from_data(preflight, kernels)
     config, model = summary.config, summary.model
-    sharding.mesh_shape(config, devices)  # The rows' length is only now known.
+    # Check the mesh again, now that the rows' length is known.
+    sharding.mesh_shape(config, devices)
     check_plugins(config, model, is_new_run=not preflight.existing_run)
     plan = Plan.choose(config, model, device)
 
@@ -102,11 +103,15 @@ def _from_data(preflight: Preflight, kernels: Kernels) -> _DataSummary:
     run, model = preflight.build_run(corpus, kernels)
     epochs = Batches(corpus, run.config, run.history.position).epochs(run.steps)
     names = (source.name for source in corpus.sources)
-    return _DataSummary(run.config, model, run.steps, dict(zip(names, epochs, strict=True)), True)
+    epochs_by_source = dict(zip(names, epochs, strict=True))
+    return _DataSummary(run.config, model, run.steps, epochs_by_source, is_exact=True)
 
 
 def _from_file_sizes(preflight: Preflight, kernels: Kernels) -> _DataSummary | None:
-    """For a new run with no data yet, or with text that could take hours to tokenize."""
+    """For a new run with no data yet, or with text that could take hours to tokenize.
+
+    Otherwise it returns None, and the data itself must be opened.
+    """
     config, data = preflight.config, preflight.config.data
     starting_model = preflight.starting_model
     if preflight.existing_run or (data.paths and not _needs_tokenizing(preflight)):
@@ -130,10 +135,10 @@ def _from_file_sizes(preflight: Preflight, kernels: Kernels) -> _DataSummary | N
 
 def _needs_tokenizing(preflight: Preflight) -> bool:
     data, starting_model = preflight.config.data, preflight.starting_model
-    if is_packed(data, preflight.config.model) or (
-        starting_model and starting_model.config.data.paths == data.paths
-    ):
-        return False
+    if is_packed(data, preflight.config.model):
+        return False  # File sizes do not tell how many rows chats or pairs will fill.
+    if starting_model and starting_model.config.data.paths == data.paths:
+        return False  # Its own run has tokenized them.
     return bool(find([*data.paths, *data.locations("validation")], quietly=True).documents)
 
 

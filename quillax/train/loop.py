@@ -98,8 +98,8 @@ class Loop:
         self.plan = plan
         self.callbacks = callbacks
         self.feeder = Feeder(batches, plan)
-        self.validate = assess.Validator(plan, batches.corpus)
-        self.stop = StopRequest()
+        self.validator = assess.Validator(plan, batches.corpus)
+        self.stop_request = StopRequest()
         self.ends_with_sample = run.config.model.is_causal and not batches.is_packed
         self.deferred_error: BaseException | None = None
         """What has failed on this host. It is raised once the steps so far are saved."""
@@ -109,20 +109,22 @@ class Loop:
     ) -> TrainResult:
         """`load_state` returns the last completed step and its state. It overlaps compilation."""
         self.last_step = last_step
-        with self.stop, contextlib.ExitStack() as cleanup:
+        with self.stop_request, contextlib.ExitStack() as cleanup:
             compiling = in_background(self._compile)
             self.start_step, self.state = load_state()
             step = self.start_step
-            program = self.stop.wait_for(compiling)
+            program = self.stop_request.wait_for(compiling)
             release_free_memory()
             metrics = cleanup.enter_context(MetricsLog(self.run, self.folder, step))
             self.monitor = Monitor(self.run, self.plan, metrics)
             cleanup.callback(self.checkpoints.wait)
             if step == 0 and self.run.history.origin:
-                self.validate(self.state.params, step, self.stop.check)  # The baseline.
+                self.validator(self.state.params, step, self.stop_request.check)  # The baseline.
             self._finish_pending_callbacks(step)
             if step >= last_step:
-                return self._result(step, self.validate(self.state.params, step, self.stop.check))
+                return self._result(
+                    step, self.validator(self.state.params, step, self.stop_request.check)
+                )
             self.precompiling = self._precompile()
             cleanup.callback(wait, self.precompiling)
             try:
@@ -149,7 +151,7 @@ class Loop:
                     with self._deferring_errors():
                         next_batch = self._fetch(step + 1, in_flight)
                 finish_all_reduce = cluster.start_all_reduce_max(
-                    self.stop.signal_number, is_overdue, self._local_exit_status
+                    self.stop_request.signal_number, is_overdue, self._local_exit_status
                 )
                 previous = in_flight
                 in_flight = self._dispatch(program, step, batch)
@@ -258,12 +260,12 @@ class Loop:
         if jax.process_count() > 1:
             # Once they are scoring, hosts cannot stop for one that fails. So they read first.
             with self._deferring_errors():
-                self.validate.check_readable()
+                self.validator.check_readable()
             if self._cluster_exit_status():
                 return 0
         try:
             with self._deferring_errors() if jax.process_count() == 1 else contextlib.nullcontext():
-                row |= self.validate(self.state.params, row["step"], self.stop.check)
+                row |= self.validator(self.state.params, row["step"], self.stop_request.check)
         except Stopped as stop:
             return stop.signal_number
         self.monitor.restart_clock()
@@ -356,7 +358,7 @@ class Loop:
         state = jax.tree.map(lambda x: jax.device_put(np.array(x), x.sharding), self.state)
 
         def precompile() -> None:
-            self.validate.precompile(state.params)
+            self.validator.precompile(state.params)
             checksums.hashes(state._asdict())
             if self.ends_with_sample:
                 assess.sample(self.plan.model, self.run.tokenizer, state.params, tokens=1)
@@ -378,7 +380,7 @@ class Loop:
         if step < self.run.steps:
             return result
         contexts = self.config.train.eval_contexts
-        losses = self.validate.at_contexts(self.state.params, contexts, self.stop.check)
+        losses = self.validator.at_contexts(self.state.params, contexts, self.stop_request.check)
         result = replace(result, val_loss_by_context=losses)
         self.checkpoints.wait()
         cluster.on_first(functools.partial(self.folder.finish, result))

@@ -34,14 +34,14 @@ class MetricsLog(contextlib.ExitStack):
         super().__init__()
         self.folder, self.path = folder, folder.metrics
         self.last: Row = {}
-        self._content = bytearray()
+        self._file_bytes = bytearray()
         self._trackers: list[Callable[[dict[str, float], int], None]] = []
         if not cluster.is_first():
             return
         for row in folder.metric_rows():
             if isinstance(step := row.get("step"), int) and step <= resumed_at:
                 self.last = row
-                self._content += msgspec.json.encode(row) + b"\n"
+                self._file_bytes += msgspec.json.encode(row) + b"\n"
         self._write_whole()
         self._start_trackers(run, resumed_at)
 
@@ -50,7 +50,7 @@ class MetricsLog(contextlib.ExitStack):
         self.last = row
         line = msgspec.json.encode(row) + b"\n"
         if not is_local(self.path):
-            self._content += line
+            self._file_bytes += line
         elif cluster.is_first():
             with writing(self.path), self.path.open("ab") as file:
                 file.write(line)
@@ -58,9 +58,9 @@ class MetricsLog(contextlib.ExitStack):
 
     def replace_last(self, row: Row) -> None:
         """Correct the row of the resumed step, before any other is written."""
-        earlier = self._content.splitlines(keepends=True)[:-1]
+        earlier = self._file_bytes.splitlines(keepends=True)[:-1]
         self.last = row
-        self._content = bytearray().join([*earlier, msgspec.json.encode(row), b"\n"])
+        self._file_bytes = bytearray().join([*earlier, msgspec.json.encode(row), b"\n"])
         self._write_whole()
         self._track(row)
 
@@ -76,7 +76,7 @@ class MetricsLog(contextlib.ExitStack):
     def _write_whole(self) -> None:
         self.folder.check_owner()
         with writing(self.path), atomic_writer(self.path) as file:
-            file.write(self._content)
+            file.write(self._file_bytes)
 
     def _start_trackers(self, run: Run, resumed_at: int) -> None:
         if logs := run.config.train.tensorboard:
@@ -108,7 +108,7 @@ class MetricsLog(contextlib.ExitStack):
                 config=settings,
                 settings=wandb.Settings(console="off", x_disable_meta=True),
             )
-            self.callback(tracked.finish)
+            self.callback(tracked.finish)  # ExitStack calls it on exit.
             self._trackers.append(lambda row, step: tracked.log(row, step=step))
 
 

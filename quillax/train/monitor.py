@@ -75,7 +75,7 @@ class Monitor:
         speed = recent_tokens / (self._seconds - self._seconds_at_last_row)
         report(step, f"step {step:,}/{self.run.steps:,}  loss {loss:.3f}  {speed:,.0f} tokens/s")
 
-        if not math.isfinite(loss + norm):
+        if not (math.isfinite(loss) and math.isfinite(norm)):
             log.warning(f"Step {step} was skipped: loss {loss:.3g}, gradient norm {norm:.3g}.")
         if is_bad_step(loss, norm, self.run.config, self.vocab_size):
             self.bad_steps += 1

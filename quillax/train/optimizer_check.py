@@ -22,6 +22,8 @@ def check_optimizer(config: OptimizerConfig, model: Transformer) -> None:
     shapes = map_weights(lambda weight: jax.ShapeDtypeStruct(weight.shape, jnp.float32), model)
     params = trainable(model, config, shapes)
 
+    # Only shapes matter, so `rate` also stands in for the weight decay and the loss, and `params`
+    # for the gradients.
     def init(rate: Array, params: Params) -> optax.OptState:
         return make_optimizer(model, config, rate, rate).init(params)
 

@@ -40,24 +40,27 @@ _ROPE = {"rope_base", "rope_factor", "rope_bands"}
 
 
 def inherited(
-    parent: PathLike, run_dir: PathLike, *layers: Mapping[str, Any], allow_plugin: Allowed = ()
+    parent: PathLike, run_dir: PathLike, *overrides: Mapping[str, Any], allow_plugin: Allowed = ()
 ) -> Config:
     """The parent's settings, with changes. Once the new run exists, the parent is not needed."""
     existing = RunFolder(run_dir).existing_run()
     if not existing and hub.is_hugging_face(parent):
-        return finetuning(parent, run_dir, *layers)  # It has no recipe to hand down.
+        return finetuning(parent, run_dir, *overrides)  # It has no recipe to hand down.
     run = existing or RunFolder(parent).read()
-    allowed = _allowed_plugins(allow_plugin, layers)
+    allowed = _allowed_plugins(allow_plugin, overrides)
     for name in _plugin_names(run.config.to_dict()):
         check_allowed(name, allowed, run_dir if existing else parent)
-    user_keys = {key.replace("-", "_") for layer in layers for key in layer.get("data", ())}
+    user_keys = {
+        key.replace("-", "_") for override in overrides for key in override.get("data", ())
+    }
+    # New files must not inherit the mixture weights or target files that went with the old ones.
     if "paths" in user_keys:
-        layers = ({"data": {"weights": (), "targets": ()}}, *layers)
+        overrides = ({"data": {"weights": (), "targets": ()}}, *overrides)
     if "validation" in user_keys:
-        layers = ({"data": {"validation_targets": None}}, *layers)
+        overrides = ({"data": {"validation_targets": None}}, *overrides)
     # Only the user's own settings say where anything is written or sent.
     no_outputs = {"train": dict.fromkeys(("tensorboard", "profile", "wandb"))}
-    config = run.config.updated(no_outputs, *layers)
+    config = run.config.updated(no_outputs, *overrides)
     recorded_only = recorded_only_locations(config.data, user_keys)
     if existing:
         check_user_gave(recorded_only, run_dir, parent)
@@ -67,25 +70,25 @@ def inherited(
 
 
 def finetuning(
-    parent: PathLike, run_dir: PathLike, *layers: Mapping[str, Any], allow_plugin: Allowed = ()
+    parent: PathLike, run_dir: PathLike, *overrides: Mapping[str, Any], allow_plugin: Allowed = ()
 ) -> Config:
     """The parent's shape and tokenizer, with the fine-tuning recipe, with changes."""
     if RunFolder(run_dir).existing_run():
-        return inherited(parent, run_dir, *layers, allow_plugin=allow_plugin)
-    stored = open_model(parent, allow_plugin=_allowed_plugins(allow_plugin, layers))
-    start = Config(stored.config.model, DataConfig(tokenizer=stored.location))
-    layers = *read_preset("finetune"), *layers
-    asked = start.updated(*layers)
+        return inherited(parent, run_dir, *overrides, allow_plugin=allow_plugin)
+    stored = open_model(parent, allow_plugin=_allowed_plugins(allow_plugin, overrides))
+    base = Config(stored.config.model, DataConfig(tokenizer=stored.location))
+    overrides = *read_preset("finetune"), *overrides
+    requested = base.updated(*overrides)
 
-    was_scaled = isinstance(stored, TrainedModel) and stored.config.optimizer.width_scaled
-    optimizer: dict[str, Any] = {"width_scaled": was_scaled and not asked.model.lora_rank}
-    if asked.optimizer.name == "adamw":
-        rate = WIDTH_SCALED_RATE if was_scaled else RATE_TIMES_WIDTH / asked.model.width
-        optimizer["learning_rate"] = LORA_RATE if asked.model.lora_rank else rate
-    is_chat = bool(asked.data.paths) and holds_chats(asked.data.paths, asked.data)
-    is_text = not (is_chat or asked.model.has_source)
-    length = min(asked.model.context, FINETUNING_SEQUENCE_LENGTH) if is_text else None
-    return start.updated({"optimizer": optimizer, "train": {"sequence_length": length}}, *layers)
+    parent_uses_mup = isinstance(stored, TrainedModel) and stored.config.optimizer.width_scaled
+    optimizer: dict[str, Any] = {"width_scaled": parent_uses_mup and not requested.model.lora_rank}
+    if requested.optimizer.name == "adamw":
+        rate = WIDTH_SCALED_RATE if parent_uses_mup else RATE_TIMES_WIDTH / requested.model.width
+        optimizer["learning_rate"] = LORA_RATE if requested.model.lora_rank else rate
+    is_chat = bool(requested.data.paths) and holds_chats(requested.data.paths, requested.data)
+    is_text = not (is_chat or requested.model.has_source)
+    length = min(requested.model.context, FINETUNING_SEQUENCE_LENGTH) if is_text else None
+    return base.updated({"optimizer": optimizer, "train": {"sequence_length": length}}, *overrides)
 
 
 def _plugin_names(settings: Mapping[str, Any]) -> list[Any]:
@@ -98,9 +101,9 @@ def _plugin_names(settings: Mapping[str, Any]) -> list[Any]:
     return names
 
 
-def _allowed_plugins(allowed: Allowed, layers: Sequence[Mapping[str, Any]]) -> list[Any]:
+def _allowed_plugins(allowed: Allowed, overrides: Sequence[Mapping[str, Any]]) -> list[Any]:
     """A plug-in that the user's own settings name needs no --allow-plugin."""
-    from_settings = [name for layer in layers for name in _plugin_names(layer)]
+    from_settings = [name for override in overrides for name in _plugin_names(override)]
     return from_settings + ([allowed] if isinstance(allowed, str) else list(allowed))
 
 
@@ -115,8 +118,8 @@ class Parent:
     def at(cls, location: PathLike, step: int | None, config: Config) -> "Parent":
         stored = open_model(location, allow_plugin=config.model.plugins)
         if isinstance(stored, TrainedModel):
-            kept = stored.folder.require_step(step)
-            return cls(stored, Origin(stored.location, kept, step is not None))
+            saved_step = stored.folder.require_step(step)
+            return cls(stored, Origin(stored.location, saved_step, is_branch=step is not None))
         if step is not None:
             raise InputError(f"--from-step needs a Quillax run, and {location} is not one.")
         assert isinstance(stored, ImportedModel)
@@ -149,11 +152,11 @@ class Parent:
         return config
 
     def position(self, config: Config, corpus: Corpus) -> Position:
-        """Each source goes on where the parent left it, whatever the new weights."""
+        """Each source goes on where the parent left it, even if the mixture changes."""
         if not isinstance(self.stored, TrainedModel):
             return Position()
         old, history = self.stored.run.config, self.stored.run.history
-        if not history.source_fingerprints:
+        if not history.source_fingerprints:  # There is no record of which sources it read.
             return Position()
         is_same_order = (old.row_length, old.train.seed) == (config.row_length, config.train.seed)
         is_same_mixture = (
@@ -161,9 +164,10 @@ class Parent:
             and history.source_fingerprints == corpus.fingerprints
         )
         if self.origin.is_branch and is_same_order and is_same_mixture:
-            return history.position
+            return history.position  # The parent's sequence of batches simply continues.
+        # Otherwise a new mixture begins, after the examples that the parent read of each source.
         position = history.position.after(self.origin.step, old, history.source_fingerprints)
-        if not is_same_order:
+        if not is_same_order:  # Those counts hold only for the parent's row length and seed.
             position = position.reordered(old)
         if self.origin.is_branch:
             return position

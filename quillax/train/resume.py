@@ -45,12 +45,12 @@ def fixed_settings(config: Config) -> dict[str, object]:
 def fill_and_diff(
     new: Config, old: Config, fixed: Mapping[str, Collection[str]]
 ) -> tuple[Config, str]:
-    """`new` with its unset `fixed` settings taken from `old`, and a list of those that differ."""
+    """`new` with its unset `fixed` settings taken from `old`, and any differences as a message."""
     asked, saved = new.to_dict(), old.to_dict()
     changes = []
     for section, key in sorted((name, key) for name in fixed for key in fixed[name]):
         before, now = saved[section][key], asked[section][key]
-        if now is None and key not in _NEVER_INHERITED and not _is_path(key, before):
+        if now is None and key not in _NEVER_INHERITED and not _is_validation_path(key, before):
             asked[section][key] = before
         elif _comparable(new, key, now) != _comparable(old, key, before):
             changes.append(f"{section}.{key.replace('_', '-')} was {before}, now {now}")
@@ -86,7 +86,10 @@ def check_past_skips_unchanged(config: Config, run: Run, step: int) -> None:
         )
 
 
-def _is_path(key: str, value: object) -> bool:
+def _is_validation_path(key: str, value: object) -> bool:
+    """Such a path is never inherited, since the run's record is untrusted. Nor is it compared,
+    since the file may move, and the data's fingerprint covers its contents.
+    """
     return key == "validation" and isinstance(value, str)
 
 
@@ -100,4 +103,4 @@ def _comparable(config: Config, key: str, value: object) -> object:
     }
     if key in derived:
         return derived[key]
-    return "any path" if _is_path(key, value) else value
+    return "any path" if _is_validation_path(key, value) else value

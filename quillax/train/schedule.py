@@ -1,6 +1,7 @@
 """The learning rate at each step. It is worked out on the host, so no schedule is compiled in.
 
-A level is a rate as a fraction of the peak rate.
+A level is a rate as a fraction of the peak rate. A `Ramp` joins a branch's schedule to the level at
+which its parent stood.
 """
 
 import math

@@ -61,7 +61,8 @@ def _state_from_pretrained(
 
 
 def _pretrained_embedding(run: Run, model: Transformer, mesh: Mesh) -> Array:
-    table = next(open_embedding_source(run.config).pieces(mesh))["embedding"].astype(jnp.float32)
+    outside_blocks = next(open_embedding_source(run.config).pieces(mesh))
+    table = outside_blocks["embedding"].astype(jnp.float32)
     table = table[: run.tokenizer.vocab_size]
     if model.config.normalises_embeddings and not run.config.optimizer.freeze_embeddings:
         # The norm hides the scale from the model, but the rate is meant for unit vectors.

@@ -50,6 +50,7 @@ class StepMetrics(NamedTuple):
     loss: Array
     gradient_norm: Array
     skipped: Array
+    """The count of skipped steps so far."""
     custom: Metrics
     """The objective's metrics, and the parts' auxiliary losses and statistics."""
 
@@ -81,8 +82,9 @@ def train_step(
 
     norm = optax.tree.norm(gradients)
     unchanged = TrainState(params, state.optimizer, state.skipped + 1)
-    kept = optax.tree.where(jnp.isfinite(loss + norm), updated, unchanged)
-    state = kept._replace(params=replace_leaves(state.params, kept.params))
+    both_are_finite = jnp.isfinite(loss + norm)
+    chosen = optax.tree.where(both_are_finite, updated, unchanged)
+    state = chosen._replace(params=replace_leaves(state.params, chosen.params))
     return state, StepMetrics(loss, norm, state.skipped, custom)
 
 
@@ -100,8 +102,8 @@ def loss_and_gradients(
     respect to `trainable_params`, or else to all of `params`.
     """
     trainable_params = trainable_params or params
-    count, rows, _ = batch.targets.shape
-    micro_batches = batch, jnp.arange(count * rows).reshape(count, rows)
+    micro_batch_count, rows, _ = batch.targets.shape
+    micro_batches = batch, jnp.arange(micro_batch_count * rows).reshape(micro_batch_count, rows)
 
     @functools.partial(jax.jit, inline=True)  # It is used twice, but traced once.
     def evaluate(trained: Params, micro_batch: Batch, row_numbers: Array) -> tuple[Loss, Aux]:
@@ -110,18 +112,23 @@ def loss_and_gradients(
         hidden, aux = model.forward_with_aux(all_params, micro_batch.tokens, keys)
         return Loss(*objective(model, all_params, micro_batch, hidden)), aux
 
-    # If the weight is a count of targets, the compiler drops the rest of this pass.
-    loss_weights = jax.lax.map(
+    # A first pass finds the mean's denominator. If that is a count of targets, the compiler drops
+    # the model from this pass.
+    denominators = jax.lax.map(
         lambda each: evaluate(trainable_params, *each)[0].weight, micro_batches
     )
-    total_weight = jnp.where(loss_weights.any(), loss_weights.sum(), 1)
+    denominator = jnp.where(denominators.any(), denominators.sum(), 1)
     total_rows = jnp.maximum(1, _is_scored(batch).sum())
 
     def contribution(trained: Params, micro_batch: Batch, row_numbers: Array) -> tuple[Array, Any]:
         """What a micro-batch adds to the quantity that is minimised, and to those logged."""
         loss, aux = evaluate(trained, micro_batch, row_numbers)
-        loss = jax.tree.map(lambda total: total / total_weight, loss)
-        aux = jax.tree.map(lambda means: jnp.sum(means * _is_scored(micro_batch)) / total_rows, aux)
+        loss = jax.tree.map(lambda total: total / denominator, loss)
+
+        def share_of_mean(row_means: Array) -> Array:
+            return jnp.sum(row_means * _is_scored(micro_batch)) / total_rows  # Masks padding rows.
+
+        aux = jax.tree.map(share_of_mean, aux)
         return loss.sum + sum(aux.losses.values()), (loss.sum, _named_metrics(loss, aux))
 
     def accumulate(total: Params, micro_batch: tuple[Batch, Array]) -> tuple[Params, Any]:

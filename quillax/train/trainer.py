@@ -108,7 +108,8 @@ def _plan_run(preflight: Preflight) -> tuple[Run, Plan, Batches]:
     run, model = preflight.build_run(corpus, kernels)
     _check_hosts_agree("data", corpus.fingerprint)
     _check_hosts_agree("run folder", (run.steps, run.history.position, preflight.result))
-    sharding.mesh_shape(run.config, jax.device_count())  # The rows' length is only now known.
+    # Check the mesh again, now that the rows' length is known.
+    sharding.mesh_shape(run.config, jax.device_count())
     cluster.together(
         lambda: check_plugins(run.config, model, is_new_run=not preflight.existing_run)
     )

@@ -45,9 +45,9 @@ def calls(random_model, monkeypatch):
         seen["read"].append(int((chunk.positions >= 0).sum()))
         return prefill(cache, chunk, targets)
 
-    def counting_decode(*arguments, width):
-        seen["widths"].append(width)
-        return decode(*arguments, width=width)
+    def counting_decode(*arguments, tokens_per_step):
+        seen["widths"].append(tokens_per_step)
+        return decode(*arguments, tokens_per_step=tokens_per_step)
 
     monkeypatch.setattr(programs, "prefill", counting_prefill)
     monkeypatch.setattr(programs, "decode", counting_decode)
@@ -64,7 +64,7 @@ def test_greedy_output_equals_a_full_pass_alone_or_in_a_batch(random_model, pena
     assert [random_model.generate([ids], **options)[0].token_ids for ids in prompts] == expected
 
 
-def test_slots_are_reused_and_a_seed_gives_one_sample_in_any_company(random_model):
+def test_rows_are_reused_and_a_seed_gives_one_sample_in_any_company(random_model):
     requests = [
         (
             prompt(1 + n % 17),
@@ -102,7 +102,7 @@ def test_the_cache_grows_and_shrinks_with_what_is_in_use(tmp_path):
     sizes = []
     for ids in prompts:
         lm.generate([ids], **GREEDY)
-        sizes.append(lm.engine._slots.cache.positions.shape)
+        sizes.append(lm.engine._batch.cache.positions.shape)
     assert sizes == [(1, 600), (1, 512), (1, 256)]
 
 
@@ -186,7 +186,7 @@ def test_an_endless_source_of_prompts_is_read_as_needed(random_model):
     source = itertools.count()
     results = random_model.completions((f"{number}" for number in source), max_tokens=2)
     assert len(list(itertools.islice(results, 5))) == 5
-    assert next(source) <= 5 + engine_module.JOBS_AHEAD
+    assert next(source) <= 5 + engine_module.MAX_OPEN_JOBS
     results.close()
     random_model.engine.step()
     assert not (random_model.engine.waiting or random_model.engine.running)
@@ -194,10 +194,10 @@ def test_an_endless_source_of_prompts_is_read_as_needed(random_model):
 
 def test_memory_limits_how_many_run_at_once(random_model, monkeypatch):
     expected = random_model.generate("a", n=9, seed=0)
-    monkeypatch.setattr(random_model.engine.programs.caches, "most_tokens", 4 * 64)
+    monkeypatch.setattr(random_model.engine.programs.caches, "max_cached_tokens", 4 * 64)
     sizes = set()
     for made, wanted in zip(random_model.completions("a", n=9, seed=0), expected, strict=True):
-        sizes.add(len(random_model.engine._slots.slots))
+        sizes.add(len(random_model.engine._batch.rows))
         assert made == wanted
     assert max(sizes) == 4
 
@@ -248,7 +248,7 @@ def test_a_model_split_over_devices_gives_the_same_odds(random_model, precision,
             (expected,) = whole.generate([ids + made.token_ids[:count]], **options)[0].logprobs
             assert token.logprob == pytest.approx(dict(expected.top)[token.token_id], abs=rounding)
             assert token.logprob == pytest.approx(expected.logprob, abs=rounding)
-    keys = split.engine._slots.cache.layers[0].keys
+    keys = split.engine._batch.cache.layers[0].keys
     assert keys.addressable_shards[0].data.shape[1] == keys.shape[1] // 2
     up = split.params["blocks"][0]["mlp"]["up"]
     assert getattr(up, "values", up).addressable_shards[0].data.shape == (32, 32)

@@ -38,7 +38,7 @@ def test_it_generates_without_limit_in_a_cache_of_one_size(lm, repetition):
     prompts = [prompt(700), prompt(3)]
     for some in prompts, prompts[1:]:  # Alone, it also guesses ahead.
         made = lm.generate(some, max_tokens=500, repetition_penalty=repetition, **GREEDY)
-        assert lm.engine._slots.length == SLOTS
+        assert lm.engine._batch.cache_length == SLOTS
         for ids, completion in zip(some, made, strict=True):
             assert len(completion.token_ids) == 500
             assert_greedy(lm, ids, completion.token_ids, repetition)

@@ -11,7 +11,7 @@ import quillax
 from quillax import ModelConfig, sharding
 from quillax.batch import Batch, Tokens
 from quillax.generate import programs
-from quillax.generate.slots import rows_for
+from quillax.generate.running_batch import row_inputs
 from quillax.model import Cache, Kernels, Transformer
 from quillax.model.inference import for_inference
 from quillax.model.kernels import attention, flash, float8, hardware, matmul, runtime
@@ -104,8 +104,8 @@ def test_decoding_lowers_to_one_loop_over_narrow_weights(platform, precision):
         model, iter([outer, *unstacked(outer.pop("blocks"), model.config.layer_specs)])
     )
     vocabulary = programs.Vocabulary(*np.ones((2, 259), bool))
-    arguments = params, Cache.empty(model.config, 4, 32, "bfloat16"), rows_for([None] * 4, 32)
-    traced = jax.jit(functools.partial(programs.decode, model, width=1)).trace(
+    arguments = params, Cache.empty(model.config, 4, 32, "bfloat16"), row_inputs([None] * 4, 32)
+    traced = jax.jit(functools.partial(programs.decode, model, tokens_per_step=1)).trace(
         *arguments, vocabulary, 8
     )
     text = traced.lower(lowering_platforms=(platform,)).as_text()

@@ -17,30 +17,30 @@ if TYPE_CHECKING:
 _FLASH_NAMES = {"gpu": "cuDNN flash", "tpu": "splash"}
 
 
-def unmet_flash_needs(
+def unmet_flash_requirements(
     kernels: "Kernels", head_dim: int, lengths: tuple[int, ...], *, has_bias: bool
 ) -> list[str]:
     """What keeps flash attention from running. With nothing in the list, it runs."""
-    needs = {
+    requirements = {
         "bfloat16": kernels.precision != "float32",
         "positions other than alibi or relative": not has_bias,
     }
     if kernels.platform == "tpu":
         is_tiled = all(length % flash.SPLASH_TILE == 0 for length in lengths)
-        needs[f"rows that are a multiple of {flash.SPLASH_TILE} tokens"] = is_tiled
-        needs["a mesh.context of 1"] = not kernels.splits_sequences
+        requirements[f"rows that are a multiple of {flash.SPLASH_TILE} tokens"] = is_tiled
+        requirements["a mesh.context of 1"] = not kernels.splits_sequences
     else:
-        needs["an NVIDIA Ampere GPU or later"] = kernels.has_cudnn
-        needs["heads of a multiple of 8 up to 128"] = head_dim % 8 == 0 and head_dim <= 128
-    return [need for need, is_met in needs.items() if not is_met]
+        requirements["an NVIDIA Ampere GPU or later"] = kernels.has_cudnn
+        requirements["heads of a multiple of 8 up to 128"] = head_dim % 8 == 0 and head_dim <= 128
+    return [name for name, is_met in requirements.items() if not is_met]
 
 
-def describe(platform: str, unmet_needs: list[str]) -> str:
+def describe(platform: str, unmet: list[str]) -> str:
     if platform not in _FLASH_NAMES:
         return "blocked XLA attention"
     name = _FLASH_NAMES[platform]
-    if unmet_needs:
-        return f"XLA attention ({name} is faster, but needs {' and '.join(unmet_needs)})"
+    if unmet:
+        return f"XLA attention ({name} is faster, but needs {' and '.join(unmet)})"
     return f"{name} attention"
 
 
@@ -52,16 +52,17 @@ def attend(
         kernel: Attend = functools.partial(_attend_to_cache, kernels)
     else:
         lengths = q.shape[2], k.shape[2]
-        unmet = unmet_flash_needs(kernels, q.shape[3], lengths, has_bias=bias is not None)
+        unmet = unmet_flash_requirements(kernels, q.shape[3], lengths, has_bias=bias is not None)
         kernel = functools.partial(_attend_without_cache, kernels, can_use_flash=not unmet)
 
     def specs(layout: TokenLayout, axis: str | None) -> TokenLayout:
         return jax.tree.map(lambda x: sharding.spec("batch" if len(x) > 1 else None, axis), layout)
 
-    queries, keys = sharding.spec("batch", "heads", "sequence"), sharding.spec("batch", "heads")
-    masks = replace(mask, queries=specs(mask.queries, "sequence"), keys=specs(mask.keys, None))
-    inputs = queries, keys, keys, masks, queries
-    return sharding.per_device(kernel, kernels.mesh, inputs, queries)(q, k, v, mask, bias)
+    query_spec = sharding.spec("batch", "heads", "sequence")
+    key_spec = sharding.spec("batch", "heads")
+    mask_spec = replace(mask, queries=specs(mask.queries, "sequence"), keys=specs(mask.keys, None))
+    input_specs = query_spec, key_spec, key_spec, mask_spec, query_spec
+    return sharding.per_device(kernel, kernels.mesh, input_specs, query_spec)(q, k, v, mask, bias)
 
 
 def _attend_to_cache(

@@ -82,6 +82,7 @@ class Kernels:
 
     @property
     def has_single_pass_loss(self) -> bool:
+        """Whether training stores its logits in 16 bits, and skips the pass for their maximum."""
         return self.activations == "bfloat16"
 
     @property
@@ -97,29 +98,34 @@ class Kernels:
 
     def describe(self, model: ModelConfig, length: int) -> str:
         """The choice for training on rows of this length, and why if it is not the fastest."""
-        kind = attention_choice.describe(self.platform, self._unmet_flash_needs(model, length))
+        kind = attention_choice.describe(
+            self.platform, self._unmet_flash_requirements(model, length)
+        )
         matmuls = "float8 and bfloat16" if self.float8 else self.precision
         return f"{matmuls} matmuls, {kind}, chunked cross-entropy"
 
     def uses_flash(self, model: ModelConfig, length: int) -> bool:
-        return not self._unmet_flash_needs(model, length)
+        return not self._unmet_flash_requirements(model, length)
 
-    def _unmet_flash_needs(self, model: ModelConfig, length: int) -> list[str]:
+    def _unmet_flash_requirements(self, model: ModelConfig, length: int) -> list[str]:
         has_bias = model.positions in ("alibi", "relative")
-        return attention_choice.unmet_flash_needs(
+        return attention_choice.unmet_flash_requirements(
             self, model.resolved_head_dim, (length,), has_bias=has_bias
         )
 
     def jit(self, function: Callable[..., Any], *, decodes: bool = False, **options: Any) -> Any:
-        """`jax.jit` with this platform's compiler options, which only an outermost jit takes."""
-        tuning = xla_options.compiler_options(
+        """`jax.jit` with this platform's compiler options, which only an outermost jit takes.
+
+        `decodes` selects the options for generation, where a matmul has only a few rows.
+        """
+        compiler_options = xla_options.compiler_options(
             self.platform,
             tiny=self.is_tiny,
             once=self.runs_once,
             decodes=decodes,
             deterministic=self.deterministic,
         )
-        return jax.jit(function, compiler_options=tuning, **options)
+        return jax.jit(function, compiler_options=compiler_options, **options)
 
     @property
     def cache_type(self) -> str:

@@ -64,7 +64,8 @@ def _forward(
     result = compute(options)
     if not options.single_pass:
         return result
-    # The single pass overflows if a token's loss is above 60 nats. That is rare, so it is redone.
+    # The single pass shifts by the target's logit, so it overflows if a token's loss is above
+    # log(MAX_SUM_EXP), about 60 nats. That is rare, so the batch is then redone the safe way.
     loss, _ = result
     is_finite = jnp.isfinite(jax.lax.psum(loss, options.vocabulary_axis or ()))
     safe = options._replace(single_pass=False, logits_per_chunk=options.logits_per_chunk // 2)
@@ -133,18 +134,19 @@ def _chunk_loss(
     loss = jnp.sum(jnp.where(sum_exp > MAX_SUM_EXP, jnp.inf, losses), where=is_in_shard)
 
     if options.single_pass:  # Written in place, where the target's exponential is 1.
-        entries = exponentials.astype(jnp.bfloat16).at[at_target]
-        corrected = (1 - sum_exp).astype(jnp.bfloat16)
-        d_logits = entries.set(corrected, mode="drop", wrap_negative_indices=False)
+        target_entries = exponentials.astype(jnp.bfloat16).at[at_target]
+        d_target_logit = (1 - sum_exp).astype(jnp.bfloat16)
+        d_logits = target_entries.set(d_target_logit, mode="drop", wrap_negative_indices=False)
     else:
         d_logits = exponentials - jnp.where(ids == targets, sum_exp, 0)
     if options.smoothing:
         one_hot = ids == targets
         uniform = (ids < options.vocab_size) / options.vocab_size
-        moved = one_hot - uniform  # Smoothing takes this much from the target distribution.
-        moved = jnp.where(is_scored, options.smoothing * moved, 0)
-        loss += jnp.sum(moved * (logits - shift - jnp.log(sum_exp)))
-        d_logits += sum_exp * moved
+        # The smoothed target distribution is one_hot - moved_mass.
+        difference = one_hot - uniform
+        moved_mass = jnp.where(is_scored, options.smoothing * difference, 0)
+        loss += jnp.sum(moved_mass * (logits - shift - jnp.log(sum_exp)))
+        d_logits += sum_exp * moved_mass
     return loss, d_logits, 1 / sum_exp
 
 

@@ -36,15 +36,19 @@ def cudnn(
 
 def splash(q: Queries, k: Keys, v: Keys, mask: Mask, *, interpret: bool = False) -> Queries:
     """For keys in the queries' order, in whole tiles, and with no prefix_segments."""
-    from jax.experimental.pallas.ops.tpu import splash_attention as library
+    from jax.experimental.pallas.ops.tpu import splash_attention
 
     shape = q.shape[2], k.shape[2]
-    pattern: Any = library.CausalMask(shape) if mask.is_causal else library.FullMask(shape)
+    pattern: Any = (
+        splash_attention.CausalMask(shape) if mask.is_causal else splash_attention.FullMask(shape)
+    )
     if mask.window:
         reach = mask.window - 1
-        pattern = library.LocalMask(shape, (reach, 0 if mask.is_causal else reach), offset=0)
+        pattern = splash_attention.LocalMask(
+            shape, (reach, 0 if mask.is_causal else reach), offset=0
+        )
     rows, columns = (math.gcd(SPLASH_BLOCK, length) for length in shape)
-    sizes = library.BlockSizes(
+    sizes = splash_attention.BlockSizes(
         block_q=rows,
         block_kv=columns,
         block_kv_compute=columns,
@@ -54,20 +58,19 @@ def splash(q: Queries, k: Keys, v: Keys, mask: Mask, *, interpret: bool = False)
         block_q_dq=rows,
         block_kv_dq=columns,
     )
-    kernel = library.make_splash_mha_single_device(
-        library.MultiHeadMask([pattern] * q.shape[1]), block_sizes=sizes, interpret=interpret
+    kernel = splash_attention.make_splash_mha_single_device(
+        splash_attention.MultiHeadMask([pattern] * q.shape[1]),
+        block_sizes=sizes,
+        interpret=interpret,
     )
 
-    def segments(layout: TokenLayout) -> jax.Array:
-        own = jnp.where(
-            layout.positions == PADDING, -1, 0 if layout.segments is None else layout.segments
-        )
-        return jnp.broadcast_to(own, (len(q), own.shape[1])).astype(jnp.int32)
+    def segment_ids(layout: TokenLayout) -> jax.Array:
+        segments = 0 if layout.segments is None else layout.segments
+        ids = jnp.where(layout.positions == PADDING, -1, segments)  # Padding is a segment apart.
+        return jnp.broadcast_to(ids, (len(q), ids.shape[1])).astype(jnp.int32)
 
-    ids = (
-        None
-        if mask.is_unpacked
-        else library.SegmentIds(segments(mask.queries), segments(mask.keys))
-    )
+    ids = None
+    if not mask.is_unpacked:
+        ids = splash_attention.SegmentIds(segment_ids(mask.queries), segment_ids(mask.keys))
     q, k, v = (x.astype(jnp.bfloat16) for x in (q * q.shape[3] ** -0.5, k, v))
     return jax.vmap(kernel)(q, k, v, ids)

@@ -45,6 +45,7 @@ def _backward(saved: tuple[_Scaled, _Scaled], gradient: Array) -> tuple[Array, A
     # Gradients need range more than they need digits.
     x, weight = saved
     dy = _Scaled.of(gradient, jnp.float8_e5m2)
+    # "highest" turns off cuBLASLt's fast accumulation, which is lossy in a sum over all tokens.
     return _matmul("mn,nk->mk", dy, weight), _matmul("mn,mk->nk", dy, x, "highest")
 
 

@@ -52,11 +52,14 @@ class Device:
         """The most tokens in a micro-batch. More would take more memory and run no faster."""
         if self.platform != "cpu":
             return 2**17
-        # Small ones stay in the cache, but each also passes over all of a wide model's gradients.
-        return 2048 if width > 512 else min(4096, max(512, 2**26 // width**2))
+        # Small micro-batches keep their activations in the processor's cache. But each one also
+        # reads and writes all the gradients, which in a wide model costs more than that saves.
+        if width > 512:
+            return 2048
+        return min(4096, max(512, 2**26 // width**2))  # 4,096 at width 128, and 1,024 at 256.
 
     @property
-    def most_rows(self) -> int:
+    def max_rows(self) -> int:
         """The largest decoding batch. More sequences at once would not raise throughput."""
         return 32 if self.platform == "cpu" else 128
 

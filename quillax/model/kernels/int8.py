@@ -30,6 +30,7 @@ def _hadamard(channels: int, xp: ModuleType) -> Float[Array, "block block"]:
     """The rotation of one block. `xp` is `np` for a constant, or `jnp` to compute it."""
     size = math.gcd(BLOCK, channels)
     index = xp.arange(size)
+    # Sylvester's construction: entry (i, j) is negative if i & j has an odd number of set bits.
     is_negative = xp.bitwise_count(index[:, None] & index) % 2
     return xp.where(is_negative, -(size**-0.5), size**-0.5).astype(np.float32)
 

@@ -27,8 +27,10 @@ def target_logit_and_logsumexp(
     def terms(chunk: tuple[Hidden, Targets]) -> tuple[Array, Array]:
         chunk_hidden, chunk_targets = chunk
         logits = options.matmul(chunk_hidden, head)
-        picked = jnp.sum(logits, axis=1, where=ids == chunk_targets[:, None])
-        return picked, jax.nn.logsumexp(jnp.where(ids < options.vocab_size, logits, -1e30), axis=1)
+        target_logit = jnp.sum(logits, axis=1, where=ids == chunk_targets[:, None])
+        return target_logit, jax.nn.logsumexp(
+            jnp.where(ids < options.vocab_size, logits, -1e30), axis=1
+        )
 
-    picked, normaliser = jax.lax.map(terms, in_chunks(hidden, head, targets, options))
-    return picked.ravel()[: len(hidden)], normaliser.ravel()[: len(hidden)]
+    target_logit, logsumexp = jax.lax.map(terms, in_chunks(hidden, head, targets, options))
+    return target_logit.ravel()[: len(hidden)], logsumexp.ravel()[: len(hidden)]

@@ -32,8 +32,8 @@ def lookup(table: Float[Array, "vocabulary width"], ids: Ids, mesh: AnyMesh | No
         if axis is None:
             return table[ids]
         local = table.at[ids - jax.lax.axis_index(axis) * len(table)]
-        found = local.get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return jax.lax.psum_scatter(found, axis, scatter_dimension=2, tiled=True)
+        embeddings = local.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return jax.lax.psum_scatter(embeddings, axis, scatter_dimension=2, tiled=True)
 
     inputs = sharding.spec("vocabulary"), sharding.spec("batch", "sequence")
     outputs = sharding.spec("batch", "sequence", "features")
@@ -59,11 +59,12 @@ def log_probabilities(
 ) -> Float[Array, "batch sequence"]:
     def terms(hidden: Array, head: Array, targets: Array) -> tuple[Array, ...]:
         tokens = hidden.reshape(-1, hidden.shape[-1])
-        found = target_logit_and_logsumexp(tokens, head, targets.ravel(), options)
-        return tuple(term.reshape(*targets.shape, 1) for term in found)
+        results = target_logit_and_logsumexp(tokens, head, targets.ravel(), options)
+        return tuple(term.reshape(*targets.shape, 1) for term in results)
 
-    picked, normalisers = _per_shard(terms, mesh)(hidden, head, targets)
-    values = picked.sum(axis=2) - jax.nn.logsumexp(normalisers, axis=2)
+    # The last axis of each has an entry for each shard of the vocabulary.
+    target_logits, logsumexps = _per_shard(terms, mesh)(hidden, head, targets)
+    values = target_logits.sum(axis=2) - jax.nn.logsumexp(logsumexps, axis=2)
     return jnp.where(targets == UNSCORED, 0, values)
 
 

@@ -43,13 +43,15 @@ class Context(NamedTuple):
         if segments is None:
             return starts
 
+        # A sequence also starts where the segment changes. The token before a row's first one is
+        # in the cache, if there is one.
         segment_before_row = segments[:, :1]
         if self.is_cached and (cached := self.mask.keys.segments) is not None:
             slot = (positions[:, :1] - 1) % cached.shape[1]
             segment_before_row = jnp.take_along_axis(cached, slot, axis=1)
         previous = jnp.concatenate([segment_before_row, segments[:, :-1]], axis=1)
         continues = previous == segments
-        if prefix_segments is not None:
+        if prefix_segments is not None:  # A continuation carries on from its shared prefix.
             continues |= previous == prefix_segments
         return (starts | ~continues) & ~self.is_padding
 

@@ -10,7 +10,7 @@ from quillax.model.layers import HiddenStates
 from quillax.model.mixers.base import Context, Mixer
 
 History = Float[Array, "batch taps-1 width"]
-"""The convolution's history_indices inputs, oldest first."""
+"""The convolution's latest inputs, oldest first."""
 
 
 class ShortConvolution(Mixer):
