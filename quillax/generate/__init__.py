@@ -1,1 +1,1 @@
-"""Text from a model. sampling.py holds the rule, and engine.py the loop that applies it."""
+"""Text generation. sampling.py chooses each token, and engine.py batches the requests."""

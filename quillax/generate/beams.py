@@ -23,6 +23,7 @@ class _Beam(NamedTuple):
     logprob: float
     ids: list[int]
     parent: int = 0
+    """The index of the beam that it extends, whose cache it takes."""
 
 
 class _Search:
@@ -40,7 +41,7 @@ class _Search:
 
     @property
     def candidate_count(self) -> int:
-        """Enough that `width` go on, even if each beam's likeliest tokens all end it."""
+        """Enough to leave `width` open beams, even if every beam's best tokens are end tokens."""
         return self.width * max(2, 1 + len(self.stop_ids))
 
     def advance(self, logprobs: np.ndarray, ids: np.ndarray) -> None:
@@ -63,6 +64,7 @@ class _Search:
         self.beams = beams
 
     def as_jobs(self) -> list[Job | None]:
+        """A job for each open beam, padded with None to `width` rows."""
         jobs: list[Job | None] = [None] * self.width
         for row, beam in enumerate(self.beams):
             jobs[row] = job = copy.copy(self.job)
@@ -117,7 +119,8 @@ def _search_batch(programs: Programs, searches: list[_Search]) -> Iterator[Compl
     for next_to_yield in searches:
         while next_to_yield.beams:
             for group, occupant in enumerate(groups):
-                if waiting and not (occupant and occupant.beams):
+                is_free = occupant is None or not occupant.beams
+                if waiting and is_free:
                     groups[group] = new = waiting.popleft()
                     prefill = Prefill(programs, new.job)
                     while prefill.tokens_left:

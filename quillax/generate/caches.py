@@ -22,7 +22,10 @@ RING_BUFFER_SLACK = 256
 
 
 class Caches:
-    """Sequences move a block at a time, so no program depends on two sizes of cache."""
+    """Sizes and allocates a model's caches, and copies rows between them.
+
+    Rows are copied a block at a time, so no program is compiled for each pair of cache sizes.
+    """
 
     def __init__(self, model: Transformer) -> None:
         config, mesh = model.config, model.kernels.mesh or sharding.make_mesh(is_local=True)
@@ -64,8 +67,8 @@ class Caches:
 
         jit = functools.partial(jax.jit, out_shardings=self.shardings)
         self._empty = jit(functools.partial(Cache.empty, config), static_argnums=(0, 1, 2))
-        self._take = jit(functools.partial(_block_of, self._block))
-        self._put = jit(_with_block, donate_argnums=0)
+        self._read_block = jit(functools.partial(_block_of, self._block))
+        self._write_block = jit(_with_block, donate_argnums=0)
         self._shapes: set[tuple[int, int]] = set()
 
     def length_for(self, tokens: int, rows: int = 1) -> int:
@@ -87,11 +90,12 @@ class Caches:
     def copy_row(self, source: Cache, row: int, target: Cache, to_row: int, tokens: int) -> Cache:
         """Copy the first `tokens` of a row of `source` into `target`, which is donated.
 
-        Fixed-size state is copied whole, so it must be that after exactly those tokens.
+        Fixed-size state is copied whole, so the row must have read exactly that many tokens.
         """
         for start in range(0, min(tokens, self.max_length), self._block):
             start = min(start, self.max_length - self._block)
-            target = self._put(target, self._take(source, row, start), to_row, start)
+            block = self._read_block(source, row, start)
+            target = self._write_block(target, block, to_row, start)
         return target
 
 

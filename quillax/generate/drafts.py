@@ -7,7 +7,10 @@ SHORTEST_MATCH, LONGEST_MATCH = 3, 12
 
 
 class PromptLookup:
-    """Rejected drafts cost time, so after them it asks for a longer match."""
+    """Prompt-lookup decoding: drafts are copied from earlier in the text, with no draft model.
+
+    Rejected drafts cost time, so after one it requires a longer match.
+    """
 
     def __init__(self) -> None:
         self._min_match = SHORTEST_MATCH
@@ -29,5 +32,6 @@ class PromptLookup:
 
     def update(self, accepted: int) -> None:
         """Note how many tokens of the last draft were accepted."""
-        change = 1 if accepted < 2 else -1
+        was_useful = accepted >= 2
+        change = -1 if was_useful else 1
         self._min_match = min(LONGEST_MATCH, max(SHORTEST_MATCH, self._min_match + change))

@@ -27,7 +27,7 @@ class Engine:
         self._batch = RunningBatch(programs.caches)
         self._step_lock = threading.Lock()
         self._prefill: Prefill | None = None
-        self._spare_cache: Cache | None = None
+        self._spare_cache: Cache | None = None  # The last prefill's, for the next to reuse.
 
     @property
     def running(self) -> list[Job]:
@@ -100,8 +100,9 @@ class Engine:
             needs_whole_prefill = (
                 job.awaits_prompt_logprobs or job.source_length > 0 or not caches.can_rewind
             )
-            row = cached = 0
-            if not needs_whole_prefill:
+            if needs_whole_prefill:
+                row, cached = 0, 0
+            else:
                 row, cached = self._batch.longest_match(job.ids[:-1])
             cache, self._spare_cache = self._spare_cache, None
             if not cache or cache.positions.shape[1] != caches.length_for(len(job.ids)):
@@ -123,7 +124,8 @@ class Engine:
         """How many rows will run. It counts waiting jobs, so that the cache grows only once."""
         jobs = self.running
         for number in range(min(len(self.waiting), self.programs.caches.max_rows)):
-            if not self._can_share_cache([*jobs, job := self.waiting[number]]):
+            job = self.waiting[number]
+            if not self._can_share_cache([*jobs, job]):
                 break
             if not job.is_over:
                 jobs.append(job)

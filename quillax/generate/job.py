@@ -18,7 +18,7 @@ _MAX_POSITION = 2**31 - 2**10
 
 
 class Update(NamedTuple):
-    """What is new. A job's last update has a reason."""
+    """The output since the previous update. Only a job's last update has a `finish_reason`."""
 
     text: str
     token_ids: list[int]
@@ -27,6 +27,8 @@ class Update(NamedTuple):
 
 
 class Job:
+    """One sequence to generate. `ids` holds its prompt, and then its new tokens."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -45,7 +47,7 @@ class Job:
         self.sampling = sampling
         self.listener = listener
         start = tokenizer.end_of_text
-        if config.has_source:
+        if config.has_source:  # The prompt is the source, and the last token starts the target.
             self.ids = [start, *prompt, start]
         elif len(prompt):
             self.ids = list(prompt)
@@ -56,6 +58,7 @@ class Job:
         self.max_length = min(
             self.source_length + max_sequence_length(config), len(self.ids) + sampling.max_tokens
         )
+        # The random key, as two uint32s. Each of a prompt's samples has its own.
         self.key = np.random.SeedSequence(sampling.seed, spawn_key=[sample_index]).generate_state(2)
         self.prompt_lookup = (
             None if sampling.no_speculation or config.has_source else PromptLookup()

@@ -23,20 +23,23 @@ NO_TOKEN = -1
 
 
 class RowInputs(NamedTuple):
-    """Each row's tokens, and its request's settings. The one at `position` is not yet cached."""
+    """Each row's tokens, and its request's settings."""
 
     history: Int[Array, "rows length"]
     history_start: Int[Array, " rows"]
     """The position of the history's first token."""
     position: Int[Array, " rows"]
+    """The position of the latest token, which is not cached yet."""
     remaining: Int[Array, " rows"]
     stops_at_eos: Bool[Array, " rows"]
-    wants_scores: Bool[Array, " rows"]
+    wants_logprobs: Bool[Array, " rows"]
     penalties: Penalties
     parameters: SamplingParameters
 
 
 class Vocabulary(NamedTuple):
+    """Which ids may be generated, and which end a completion."""
+
     allowed: Bool[Array, " vocabulary"]
     is_end: Bool[Array, " vocabulary"]
 
@@ -148,7 +151,7 @@ def decode(
         tokens = sample(
             jnp.where(vocabulary.allowed, adjusted, -jnp.inf), parameters, positions.ravel()
         )
-        scored = jax.lax.cond(rows.wants_scores.any(), _scored, _unscored, logits, tokens)
+        scored = jax.lax.cond(rows.wants_logprobs.any(), _scored, _unscored, logits, tokens)
 
         def record(earlier: Array, new: Array) -> Array:
             new = new.reshape(batch_size, tokens_per_step, *new.shape[1:])

@@ -15,7 +15,11 @@ from quillax.errors import InputError
 
 
 def read_prompts(path: PathLike) -> Iterator[tuple[str, Any]]:
-    """Each prompt's file and line, for error messages, and its text or its conversation."""
+    """Each prompt's file and line, for error messages, and its text or its conversation.
+
+    A record has a "prompt", a chat's "messages", or a "source" and "target", of which only the
+    source is used.
+    """
     place = None
     for place, record in read_records(path):
         if isinstance(record, dict) and isinstance(record.get("prompt"), str):

@@ -52,8 +52,9 @@ class RunningBatch:
             shared = common_prefix_length(tokens[:-1], ids)
             if not self.caches.has_ring_buffer:
                 return shared
-            # Decoding may have run some steps past the last token. Once a ring buffer has wrapped,
-            # only its slack keeps those writes out of the attention window at the prefix's end.
+            # A ring buffer holds the latest window + RING_BUFFER_SLACK tokens. To continue from the
+            # prefix takes the window before its end, so at most the slack may have been written
+            # since. That includes any steps that decoding ran past the row's last token.
             written = len(tokens) + MAX_DECODE_STEPS
             is_overwritten = written > self.cache_length and written - shared > RING_BUFFER_SLACK
             return 0 if is_overwritten else shared
@@ -107,7 +108,7 @@ def row_inputs(jobs: Sequence[Job | None], length: int) -> RowInputs:
         position=per_row(lambda job: len(job.ids) - 1),
         remaining=per_row(lambda job: job.remaining),
         stops_at_eos=per_row(lambda job: not job.sampling.ignore_eos, bool),
-        wants_scores=per_row(lambda job: job.sampling.logprobs is not None, bool),
+        wants_logprobs=per_row(lambda job: job.sampling.logprobs is not None, bool),
         penalties=Penalties(
             setting("repetition_penalty"),
             setting("frequency_penalty"),

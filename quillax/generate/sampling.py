@@ -28,19 +28,20 @@ def penalised(
     logits: Logits,
     penalties: Penalties,
     history: Int[Array, "rows length"],
-    positions: Int[Array, " rows"],
+    last_columns: Int[Array, " rows"],
     window: int,
 ) -> Logits:
-    """Logits after the penalties, which count the latest `window` tokens up to each position.
+    """Logits after the penalties, which count the latest `window` tokens of each row's history.
 
-    The repetition penalty counts the prompt too, and the other two only what was generated.
+    `last_columns` is where each history ends. The repetition penalty counts the prompt too, and
+    the other two only what was generated.
     """
     repetition, frequency, presence, prompt_length = (each[:, None] for each in penalties)
     rows, columns = jnp.arange(len(logits))[:, None], jnp.arange(history.shape[1])
 
     def counts(since: Array | int) -> Logits:
-        counted = (columns >= since) & (columns <= positions[:, None])
-        counted &= columns > positions[:, None] - window
+        counted = (columns >= since) & (columns <= last_columns[:, None])
+        counted &= columns > last_columns[:, None] - window
         return jnp.zeros_like(logits).at[rows, history].add(counted.astype(logits.dtype))
 
     def apply() -> Logits:
@@ -96,11 +97,14 @@ def truncated(logits: Logits, parameters: SamplingParameters) -> Logits:
 def _keep_top_mass(logits: Logits, mass: Logits, needed: Array, is_enabled: Array) -> Logits:
     """Keep the fewest top logits, all at most 0, whose `mass` sums to `needed`.
 
+    For top-p the mass is a token's probability, and for top-k it is 1.
+
     Sorting a vocabulary is slow, so this finds the cut-off one bit at a time: the bits of a
     positive float, read as an integer, have the same order as the float.
     """
     distance = jnp.abs(logits).view(jnp.int32)  # Below the top logit, as an integer.
 
+    # Find the largest cut-off such that the tokens strictly nearer the top have too little mass.
     def refine(bit: int, cutoff: Array) -> Array:
         trial = cutoff | (1 << (30 - bit))
         enough = jnp.sum(mass, axis=1, where=distance < trial[:, None]) >= needed

@@ -10,11 +10,11 @@ from quillax.tokenizers.tokenizer import Tokenizer, to_utf8
 
 
 class ChatPrompt(list[int]):
-    """The ids of a conversation. What follows them is a text of its own, and no continuation."""
+    """The ids of a conversation. The reply starts a new text, and does not continue theirs."""
 
 
 def drops_first_space(prompt: Sequence[int], tokenizer: Tokenizer, model: ModelConfig) -> bool:
-    """Whether the output begins a text, whose first space is then only SentencePiece's mark."""
+    """Whether to strip the space that SentencePiece puts before the first word of a text."""
     if not (isinstance(tokenizer, ImportedTokenizer) and tokenizer.drops_first_space):
         return False
     return isinstance(prompt, ChatPrompt) or model.has_source or not tokenizer.decode_bytes(prompt)

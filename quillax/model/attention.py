@@ -9,7 +9,7 @@ from quillax.model.speedrun import SpeedrunAttention
 
 
 class Attention(SpeedrunAttention):
-    """Takes a block's own arguments, and follows all of the model's settings for attention."""
+    """The model's self-attention, called with `mask` and `rotate` in place of a `Context`."""
 
     def __call__(  # type: ignore[override]
         self, x: HiddenStates, mask: Mask, rotate: Rotate, cache: KVCache | None

@@ -22,7 +22,9 @@ class Cache(NamedTuple):
     layers: tuple[State, ...]
     positions: Int[Array, "batch slots"]
     segments: Int[Array, "batch slots"] | None = None
+    """In an encoder-decoder, whether a slot is the source's or the target's."""
     ids: Int[Array, "batch slots"] | None = None
+    """Kept only for n-gram embeddings, which read earlier ids."""
 
     @classmethod
     def empty(cls, config: ModelConfig, batch: int, slots: int, dtype: str = "float32") -> "Cache":

@@ -28,7 +28,8 @@ LONGEST_ROW = 80
 VOCABULARY = 64
 LARGEST_WIDTH = 1024
 
-# Relative to the largest hidden state. Two programs for one formula round differently.
+# Relative to the largest hidden state. Cached decoding compiles to another program than the
+# forward pass, and so rounds differently.
 SAME_PROGRAM_TOLERANCE = 1e-4
 OTHER_PROGRAM_TOLERANCE = 2e-3
 
@@ -68,7 +69,7 @@ def _subject(config: ModelConfig) -> str:
 
 
 class _Probe:
-    """One period of the model's layers, with random weights and tokens. Each method is a rule."""
+    """One repeat of the layer pattern, with random weights and tokens, to check the rules on."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config = _shrunk(config)
@@ -177,7 +178,10 @@ class _Probe:
         return np.asarray(self.forward(self.params, Tokens(ids, source=self.source)).hidden)
 
     def _perturbed(self, weight: Weight, value: Any) -> np.ndarray:
-        """A new block ends in zeros, which would hide any fault. Vectors keep a positive sign."""
+        """Add noise, since output projections start at zero, which would hide any fault.
+
+        A vector's noise is positive.
+        """
         if weight.role == "vector":
             noise = self.rng.uniform(0.05, 0.25, weight.shape)
         else:

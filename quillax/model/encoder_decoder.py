@@ -94,7 +94,7 @@ def decoder_inputs(
     slots = updated_layout(slots, in_segment(target, _TARGET_SEGMENT))
     # A query sees only its own segment, so giving it the source's selects the source's slots.
     cross_mask = Mask(in_segment(target, _SOURCE_SEGMENT), slots)
-    source_length = cross_mask.allowed().sum(axis=2)
+    source_length = cross_mask.allowed().sum(axis=2)  # A query sees every token of its source.
     positions = jnp.maximum(PADDING, target.positions - source_length)
     mask = Mask(in_segment(target, _TARGET_SEGMENT), slots)
     return positions, mask, EncodedSource(encoder_output, source.positions, cross_mask)

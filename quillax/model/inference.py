@@ -21,9 +21,13 @@ _BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 def inference_kernels(
     model: Transformer, precision: InferencePrecision | None, tensor: int | None
 ) -> Kernels:
-    """By default, tensor parallelism over the fewest accelerators that hold the weights."""
+    """The kernels for `tensor`-way tensor parallelism.
+
+    By default that is over the fewest accelerators that hold the weights.
+    """
     config = model.config
     device = Device.current()
+    # Validate it as a setting, for the same error message.
     precision = Setting("precision", InferencePrecision, None, "").check(
         precision or device.precision
     )

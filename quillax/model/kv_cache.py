@@ -15,8 +15,8 @@ class KVCache(NamedTuple):
     """Keys and values of earlier tokens. A token's slot is its position, modulo the slots.
 
     A row can start a new sequence at any time: what is left of the old one lies in the new one's
-    future, so it is masked until it is overwritten. Positions past the last slot wrap around,
-    which loses nothing while the slots hold a window and the tokens that are being written.
+    future, so it is masked until it is overwritten. Positions past the last slot wrap around, as
+    in a ring buffer. That needs slots for the attention window plus the tokens of one call.
     """
 
     keys: Float[Array, "batch kv_heads slots head_dim"]

@@ -101,7 +101,8 @@ class Relative(Positions):
 
 
 def _relative_bias(scores: Array, distances: Array) -> Array:
-    # As a matmul, since the gradient of a look-up is a slow scatter.
+    # `scores` has each query's score for each clipped distance, and each key selects one.
+    # That is a matmul, since the gradient of a look-up is a slow scatter.
     furthest = scores.shape[-1] // 2
     chosen = jax.nn.one_hot(distances.clip(-furthest, furthest) + furthest, 2 * furthest + 1)
     return jnp.einsum("bhqd,bqkd->bhqk", scores, chosen, precision="highest")
@@ -125,7 +126,11 @@ def rope_frequencies(config: ModelConfig) -> np.ndarray:
 
 
 def rope_scaling(config: ModelConfig) -> np.ndarray:
-    """The factor on each frequency: one for all, or as in Llama 3, a ramp between two bands."""
+    """The factor on each frequency, which is 1 / rope_factor.
+
+    With `rope_bands`, as in Llama 3, that holds above the longer of those two wavelengths, and
+    the factor rises to 1 at the shorter.
+    """
     frequencies = rope_frequencies(config)
     smallest_factor = 1 / config.rope_factor
     if not config.rope_bands:

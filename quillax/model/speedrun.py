@@ -63,7 +63,8 @@ def _shifted_keys(keys: Heads, layout: TokenLayout) -> Heads:
     """
     size = keys.shape[3]
     half = math.ceil(size / 2)  # Each half of a head runs from high frequencies to low.
-    is_low_frequency = jnp.arange(size) % half >= size // 4
+    frequency_index = jnp.arange(size) % half
+    is_low_frequency = frequency_index >= size // 4  # The lower half of the frequencies.
     return jnp.where(is_low_frequency, _previous(keys, layout), keys)
 
 
@@ -97,6 +98,7 @@ class NgramEmbeddings(Part):
         if config.matches:
             # A ring-buffer cache has forgotten what came before its window.
             reach = min(config.window or config.context, config.context, FURTHEST_MATCH)
+            # The tokens that a match compares lie before its key, and must be in reach too.
             in_reach = replace(mask, window=max(1, reach - LONGEST_MATCH))
             length, next_id = _longest_match(query_ngrams, key_ngrams, in_reach)
             table = self.weight("match_embedding", table_shape, role="embedding")
@@ -119,7 +121,8 @@ def _longest_match(query_ngrams: list[Ids], key_ngrams: list[Ids], mask: Mask) -
     for latest, earlier in zip(query_ngrams, key_ngrams[1:], strict=False):
         agrees &= (latest[:, :, None] == earlier[:, None]) & (earlier[:, None] > 0)
         lengths += agrees.astype(jnp.int32)
-    # rank = length * FURTHEST_MATCH + nearness, where nearness is FURTHEST_MATCH - 1 - distance.
+    # Pack both criteria into one integer, so that one maximum orders by length and then nearness:
+    # rank = length * FURTHEST_MATCH + (FURTHEST_MATCH - 1 - distance).
     ranks = jnp.where(lengths > 0, (lengths + 1) * FURTHEST_MATCH - 1 - mask.distances(), 0)
     best = ranks.max(axis=2, keepdims=True)
     next_id = jnp.where(ranks == best, key_ngrams[0][:, None] - 1, 0).max(axis=2)

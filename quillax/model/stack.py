@@ -128,12 +128,12 @@ class Stack(Part):
         blocks = {}
         spec_by_mixer = {spec.mixer_name: spec for spec in specs}
         for spec in spec_by_mixer.values():
-            # Initialize every layer with this mixer, and keep the layers that have each entry.
-            # The compiler drops the rest.
+            # Initialize all layers as if they had this mixer. Then cut each entry, such as
+            # "attention" or "mlp", to the layers that do have it. The compiler drops the rest.
             for entry, stack in jax.vmap(functools.partial(one_layer, spec))(keys).items():
-                rows = np.array(layers_with(entry, specs))
-                if len(rows) < len(specs):
-                    stack = jax.tree.map(itemgetter(rows), stack)
+                layers = np.array(layers_with(entry, specs))
+                if len(layers) < len(specs):
+                    stack = jax.tree.map(itemgetter(layers), stack)
                 blocks[entry] = stack
         return nn.meta.add_axis(blocks, 0, {nn.PARTITION_NAME: "layers"})
 

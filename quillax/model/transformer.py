@@ -115,7 +115,8 @@ class Transformer(Part):
         config = self.config.encoder
         mask = _mask(source, None, is_causal=False)
         x, value_embeddings = self._embed(table, source)
-        keys = fold_keys(dropout_keys, config.layers + 1)  # The decoder uses 0 to layers.
+        # The decoder folds the numbers 0 to `layers` into the dropout keys, so take the next.
+        keys = fold_keys(dropout_keys, config.layers + 1)
         encoder = Stack(config, self.kernels, self.remat, name="encoder")
         return encoder(
             x, mask.queries.positions, mask, None, keys, value_embeddings=value_embeddings

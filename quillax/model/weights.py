@@ -165,8 +165,8 @@ def flops_per_token(
         reads_embeddings = weight.name.endswith(_ATTENTION_INPUTS) and first_layer.is_attention
         if reads_embeddings:
             # Nothing before the first layer is trained, so its input needs no gradient.
-            stacked_layers = weight.shape[0]
-            return 4 * size - 2 * size // stacked_layers
+            first_input_gradient = 2 * size // weight.shape[0]  # Axis 0 stacks the layers.
+            return 4 * size - first_input_gradient
         return 4 * size
 
     is_head_frozen = bool(config.lora_rank) or (freeze_embeddings and config.tie_embeddings)

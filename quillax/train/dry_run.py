@@ -22,7 +22,8 @@ from quillax.train.plan import Plan
 from quillax.train.plugin_checks import check_plugins
 from quillax.train.preflight import Preflight
 
-# Text of so few rows may be too short to train on, and is quick to tokenize.
+# A source with fewer rows than this is tokenized rather than estimated. That is quick, and shows
+# whether it is too short to train on.
 _FEW_ROWS = 8
 
 

@@ -29,7 +29,9 @@ class Feeder:
     def abstract(self) -> Batch:
         """The shapes and shardings of every batch."""
         spec = cast(IntArray, self.spec)  # Lowering takes a shape in an array's place.
-        tokens = Tokens(spec, spec, spec) if self.batches.isolate else Tokens(spec)
+        tokens = Tokens(spec)
+        if self.batches.isolate:  # Documents that share a row must not attend to each other.
+            tokens = Tokens(spec, positions=spec, segments=spec)
         source = tokens if self.batches.config.model.has_source else None
         return Batch(tokens._replace(source=source), spec)
 

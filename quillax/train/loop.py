@@ -234,7 +234,7 @@ class Loop:
         return Dispatched(step, metrics, fetched.idle_seconds)
 
     def _should_save(self, step: int, *, stopping: bool) -> bool:
-        """After a bad step, a save waits for a good one if it can."""
+        """After a step that looks like divergence, a save waits for a good one if it can."""
         keep_every = self.config.train.keep_every
         if stopping or (keep_every and step % keep_every == 0):
             return self._weights_are_healthy(step)
@@ -286,7 +286,7 @@ class Loop:
             with self._deferring_errors(BaseException):  # Even sys.exit() waits for the save.
                 added |= callback.metrics(snapshot)
         # All of their metrics or none, so that a resumed run can call them all again.
-        has_failed = self._cluster_exit_status()
+        has_failed = self._cluster_exit_status() != 0
         row |= {CALLBACKS_PENDING: 1} if has_failed else added
         self.monitor.restart_clock()
 
@@ -345,12 +345,15 @@ class Loop:
         lowered = step_program(self.config, self.plan).lower(
             self.plan.state, self.feeder.abstract(), inputs
         )
-        # XLA releases the GIL while it compiles, so the slow import costs nothing here.
+        # XLA releases the GIL while it compiles, so Orbax's slow import costs nothing here.
         in_background(orbax)
         return lowered.compile()
 
     def _precompile(self) -> list[Future[None]]:
-        """Compile validation, checksums and sampling on cores that a small model leaves idle."""
+        """Compile validation, checksums and sampling on cores that a small model leaves idle.
+
+        Returns the background work to wait for, if any.
+        """
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state))
         if jax.device_count() > 1 or size > MAX_STATE_BYTES_TO_PRECOMPILE:
             return []

@@ -119,6 +119,7 @@ def _activation_bytes(
         has_bfloat16_inputs = kernels.precision == "bfloat16" and kernels.platform != "cpu"
         input_bytes = BFLOAT16_BYTES if has_bfloat16_inputs else FLOAT32_BYTES
         output_bytes = FLOAT32_BYTES if kernels.precision == "float32" else BFLOAT16_BYTES
+        # A layer's live arrays: 15 as wide as the residual stream, and 5 as wide as the MLP.
         layer_bytes = 15 * FLOAT32_BYTES * width + 5 * input_bytes * mlp_width
         left_after_fusion = 1 if is_scanned(model, kernels) else 0.75
         saved = {
@@ -136,6 +137,7 @@ def _scores_per_query(config: Config, window: int | None, sequence_shards: int) 
     is_causal = config.model.architecture == "decoder"
     skips_future_blocks = is_causal and sequence_shards == 1
     blocks = math.ceil(length / attention.block_size(length)) if skips_future_blocks else 1
+    # Block i of queries sees i blocks of keys, so the mean is (blocks + 1) / 2 of them.
     unwindowed = length * (blocks + 1) / (2 * blocks)
     return min(unwindowed, attention.Band.of(window, is_causal).key_count) if window else unwindowed
 

@@ -42,7 +42,8 @@ def orthogonalized(x: Matrices, kernels: Kernels) -> Matrices:
         (a, b, c), is_first = step
         gram = kernels.matmul(x, x, "km,kn" if is_tall else "mk,nk", float32_result=True)
         square = kernels.matmul(gram, gram, float32_result=True)
-        # This bounds the largest singular value far more tightly than the norm of X does.
+        # The singular values of `square` are those of X to the fourth power. So this bounds the
+        # largest of X's, and far more tightly than the norm of X does.
         bound = jnp.linalg.norm(square, axis=(1, 2), keepdims=True) ** 0.25 + 1e-6
         # The first step takes X / bound. Scaling the coefficients saves recomputing the matmuls.
         scale = jnp.where(is_first, 1 / bound, 1)
@@ -69,7 +70,8 @@ def orthogonalized_on_mesh(stack: Matrices, spec: PartitionSpec, kernels: Kernel
 
     def on_device(x: Matrices) -> Matrices:
         count = len(x)
-        x = jnp.pad(x, ((0, -count % shards), (0, 0), (0, 0)))
+        padding = -count % shards  # Up to a multiple of `shards`.
+        x = jnp.pad(x, ((0, padding), (0, 0), (0, 0)))
         for axis, name in sharded:
             x = jax.lax.all_to_all(x, name, 0, axis, tiled=True)
         # Replicas hold the same matrices, so they divide them up and all-reduce the results.

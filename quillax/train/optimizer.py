@@ -1,4 +1,4 @@
-"""Muon or AdamW, with a rate for each group of weights that holds as the model widens (muP)."""
+"""Muon or AdamW, with per-group learning rates that transfer across widths (muP)."""
 
 import jax.numpy as jnp
 import optax
@@ -15,7 +15,7 @@ from quillax.train.optimizer_plugins import plugin_optimizer
 
 BASE_WIDTH = 256
 
-# Each group's rate at the base width, as a multiple of the hidden matrices' rate.
+# Each group's learning rate at the base width, as a multiple of the hidden matrices'.
 MUON_RATES = {"hidden": 1.0, "embedding": 4.0, "head": 0.1, "vector": 0.6}
 ADAM_RATES = {"hidden": 1.0, "embedding": 50.0, "head": 1.5, "vector": 10.0}
 
@@ -38,12 +38,12 @@ def make_optimizer(
     if plugins.is_import_path(config.name):
         return plugin_optimizer(model, config, learning_rate, weight_decay)
 
-    def label(_: Weight, group: Role) -> str:
+    def method_name(_: Weight, group: Role) -> str:
         return config.name if group == "hidden" else "adamw"
 
     adam = optax.scale_by_adam(b1=config.first_beta, b2=config.beta2, eps=1e-10)
     momentum = optax.trace(config.momentum, nesterov=True)
-    labels = map_weights(label, model, parameter_groups(model, config))
+    labels = map_weights(method_name, model, parameter_groups(model, config))
     scale = scale_by_group(model, config, learning_rate, weight_decay)
 
     def update(directions: Params, params: Params) -> Params:

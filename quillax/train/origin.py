@@ -29,6 +29,7 @@ LORA_RATE = 5e-4
 
 # The model's settings that may differ from those of the parent whose weights it takes.
 _MAY_CHANGE = {"dropout", "lora_rank", "lora_alpha", "context", "window", "global_every"}
+_MAY_CHANGE |= {"rope_base", "rope_factor", "rope_bands"}
 _PLUGIN_SETTINGS = (
     ("model", "block"),
     ("model", "pattern"),
@@ -36,16 +37,15 @@ _PLUGIN_SETTINGS = (
     ("optimizer", "name"),
     ("train", "objective"),
 )
-_ROPE = {"rope_base", "rope_factor", "rope_bands"}
 
 
 def inherited(
     parent: PathLike, run_dir: PathLike, *overrides: Mapping[str, Any], allow_plugin: Allowed = ()
 ) -> Config:
-    """The parent's settings, with changes. Once the new run exists, the parent is not needed."""
+    """The parent's settings, then `overrides`. Once the new run exists, its own are used."""
     existing = RunFolder(run_dir).existing_run()
     if not existing and hub.is_hugging_face(parent):
-        return finetuning(parent, run_dir, *overrides)  # It has no recipe to hand down.
+        return finetuning(parent, run_dir, *overrides)  # It has no training settings.
     run = existing or RunFolder(parent).read()
     allowed = _allowed_plugins(allow_plugin, overrides)
     for name in _plugin_names(run.config.to_dict()):
@@ -72,7 +72,7 @@ def inherited(
 def finetuning(
     parent: PathLike, run_dir: PathLike, *overrides: Mapping[str, Any], allow_plugin: Allowed = ()
 ) -> Config:
-    """The parent's shape and tokenizer, with the fine-tuning recipe, with changes."""
+    """The parent's model and tokenizer, the finetune preset, and then `overrides`."""
     if RunFolder(run_dir).existing_run():
         return inherited(parent, run_dir, *overrides, allow_plugin=allow_plugin)
     stored = open_model(parent, allow_plugin=_allowed_plugins(allow_plugin, overrides))
@@ -143,7 +143,7 @@ class Parent:
             fixed["train"] = {"batch_size", "sequence_length"}
             resume.check_past_skips_unchanged(config, branched_run, self.origin.step)
         else:
-            fixed["model"] -= _MAY_CHANGE | _ROPE
+            fixed["model"] -= _MAY_CHANGE
             if config.model.positions == "learned" and config.model.context > old.model.context:
                 fixed["model"].add("context")
         config, changes = resume.fill_and_diff(config, old, fixed)
@@ -152,7 +152,10 @@ class Parent:
         return config
 
     def position(self, config: Config, corpus: Corpus) -> Position:
-        """Each source goes on where the parent left it, even if the mixture changes."""
+        """Where the new run starts in its data: how many examples of each source were read.
+
+        Each source goes on where the parent left it, even if the mixture changes.
+        """
         if not isinstance(self.stored, TrainedModel):
             return Position()
         old, history = self.stored.run.config, self.stored.run.history
@@ -167,7 +170,9 @@ class Parent:
             return history.position  # The parent's sequence of batches simply continues.
         # Otherwise a new mixture begins, after the examples that the parent read of each source.
         position = history.position.after(self.origin.step, old, history.source_fingerprints)
-        if not is_same_order:  # Those counts hold only for the parent's row length and seed.
+        if not is_same_order:
+            # Those counts hold only for the parent's row length and seed. So file them under that
+            # shuffle order, and count the new order from 0.
             position = position.reordered(old)
         if self.origin.is_branch:
             return position

@@ -19,9 +19,10 @@ USABLE_SHARE_OF_MEMORY = 0.85
 # On a CPU, activation checkpointing is used even where memory is ample, if it saves this much.
 CPU_REMAT_MIN_SAVED_BYTES = 2**29
 
-# FSDP moves about 12 bytes a weight for each micro-batch. Between hosts, at 50 GB/s, an H100 needs
-# this many tokens to have as much computing to do.
-DEVICES_PER_HOST, TOKENS_TO_COVER_FSDP = 8, 2**14
+DEVICES_PER_HOST = 8
+# FSDP moves about 12 bytes a weight for each micro-batch. Between hosts, at 50 GB/s, that takes as
+# long as an H100 takes to compute this many tokens.
+TOKENS_TO_COVER_FSDP = 2**14
 
 
 def count_steps(config: Config, model: Transformer, source_tokens: list[int]) -> int:
@@ -51,7 +52,10 @@ class _Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Gradient accumulation over `micro_batches` of `rows`. Rows past the batch are unscored."""
+    """How a batch is split for gradient accumulation: `micro_batches` of `rows` rows each.
+
+    If that is more rows than the batch has, the rest are padding, with no scored targets.
+    """
 
     model: Transformer
     device: Device
@@ -145,7 +149,7 @@ def _micro_batch_sizes(config: Config, batch_shards: int, device: Device) -> lis
     per_device = _ceil_div(size, batch_shards)
     tokens = device.micro_batch_tokens(config.model.width)
     largest = max(1, tokens // config.row_length)
-    max_padding = per_device // 16
+    max_padding = per_device // 16  # Rows that only fill up the last micro-batch.
     sizes = set()
     for micro_batches in range(1, per_device + 1):
         rows = _ceil_div(per_device, micro_batches)

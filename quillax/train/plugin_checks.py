@@ -8,7 +8,7 @@ from quillax.train.optimizer_check import check_optimizer
 
 
 def check_plugins(config: Config, model: Transformer, *, is_new_run: bool) -> None:
-    if is_new_run:  # One that began before there were these rules can still be finished.
+    if is_new_run:  # A run that started before these checks existed can still be resumed.
         check_parts(config.model)
         check_optimizer(config.optimizer, model)
     check_objective(config, model)

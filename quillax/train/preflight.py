@@ -81,8 +81,9 @@ class Preflight:
 
     @property
     def data_rules(self) -> int:
-        """The version of the rules for reading data. A run keeps its own, as does a branch on
-        the same data.
+        """The version of the logic that picks data files and their formats. See `sources.RULES`.
+
+        A run keeps the version that it started with, as does a branch on the same data.
         """
         if self.existing_run:
             return self.existing_run.history.data_rules
@@ -114,7 +115,8 @@ class Preflight:
         model = Transformer.sized(config.model, corpus.tokenizer.vocab_size, kernels)
         if self.existing_run and not self.parent:
             resume.check_past_skips_unchanged(config, self.existing_run, self.completed_steps)
-            digests = self.existing_run.history.data_digests | corpus.digests  # Version 1 had none.
+            # An older run may have no digests of its data, so add them.
+            digests = self.existing_run.history.data_digests | corpus.digests
             history = msgspec.structs.replace(self.existing_run.history, data_digests=digests)
         else:
             history = self._new_history(config, model, corpus)

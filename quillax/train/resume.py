@@ -9,7 +9,8 @@ from quillax.errors import InputError
 from quillax.saved.run_folder import Run
 from quillax.tokenizers.tokenizer import Tokenizer
 
-# Here None is a choice, and does not mean "as the run had it".
+# A setting that is None is usually filled in from the saved run. But for these, None means
+# something itself: that the budget is of another kind, or that there is no plug-in.
 _NEVER_INHERITED = (*BUDGETS, "block", "feed_forward")
 
 _FIXED = {

@@ -61,10 +61,12 @@ def _state_from_pretrained(
 
 
 def _pretrained_embedding(run: Run, model: Transformer, mesh: Mesh) -> Array:
+    # The first piece holds the weights outside the blocks.
     outside_blocks = next(open_embedding_source(run.config).pieces(mesh))
     table = outside_blocks["embedding"].astype(jnp.float32)
     table = table[: run.tokenizer.vocab_size]
     if model.config.normalises_embeddings and not run.config.optimizer.freeze_embeddings:
-        # The norm hides the scale from the model, but the rate is meant for unit vectors.
+        # The model normalises its embeddings, so their scale matters only to the optimizer. Its
+        # learning rate assumes an RMS of 1, as a fresh table has.
         table /= jnp.sqrt(jnp.mean(table**2))
     return jnp.pad(table, ((0, model.padded_vocab_size - len(table)), (0, 0)))

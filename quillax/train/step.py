@@ -56,7 +56,7 @@ class StepMetrics(NamedTuple):
 
 
 def key_data(seed: int, step: int = 0) -> np.ndarray:
-    """A random key as two uint32s, made on the host. Step 0's seeds the initial weights."""
+    """A random key as two uint32s, made on the host. That of step 0 initializes the weights."""
     return np.random.SeedSequence(seed, spawn_key=[step]).generate_state(2)
 
 
@@ -82,7 +82,7 @@ def train_step(
 
     norm = optax.tree.norm(gradients)
     unchanged = TrainState(params, state.optimizer, state.skipped + 1)
-    both_are_finite = jnp.isfinite(loss + norm)
+    both_are_finite = jnp.isfinite(loss + norm)  # A NaN or infinity in either reaches the sum.
     chosen = optax.tree.where(both_are_finite, updated, unchanged)
     state = chosen._replace(params=replace_leaves(state.params, chosen.params))
     return state, StepMetrics(loss, norm, state.skipped, custom)
@@ -142,7 +142,7 @@ def loss_and_gradients(
 
 
 def _is_scored(batch: Batch) -> Array:
-    """For each row. The others only pad the batch."""
+    """Whether each row has a scored target. One with none only pads the batch."""
     return jnp.any(batch.targets != UNSCORED, axis=-1)
 
 

@@ -18,7 +18,8 @@ Keys = Float[Array, "batch kv_heads keys head_dim"]
 Bias = jax.tree_util.Partial
 """A function from query-key distances to a bias on the scores.
 
-Its bound arrays have the shape [batch, heads, queries, n].
+It is a pytree, whose leaves are the arguments already bound, such as ALiBi's slopes. They have the
+shape [batch, heads, queries, any], so that kernels can slice and shard them like the queries.
 """
 
 QUERY_BLOCK = 128
@@ -30,7 +31,9 @@ class TokenLayout(NamedTuple):
 
     positions: Int[Array, "#batch tokens"]
     segments: Int[Array, "batch tokens"] | None = None
+    """Which of a row's packed sequences each token is in. It attends within that one."""
     prefix_segments: Int[Array, "batch tokens"] | None = None
+    """A second segment that each token attends to: a prefix that several continuations share."""
 
     @classmethod
     def of(cls, tokens: Tokens) -> "TokenLayout":

@@ -87,6 +87,7 @@ class Kernels:
 
     @property
     def logits_per_chunk(self) -> int:
+        """How many logits the chunked cross-entropy holds at once."""
         if self.platform == "cpu":
             return 2**24
         return 2**30 if self.has_single_pass_loss else 2**28
@@ -229,7 +230,8 @@ class Kernels:
 
     def _loss_options(self, vocab_size: int, width: int) -> LossOptions:
         chunk = self.logits_per_chunk
-        # On a CPU small chunks stay in its cache, but each also passes over the head's gradient.
+        # Small chunks stay in a CPU's cache. But each one also reads and writes the head's whole
+        # gradient, so they pay only if the head is small.
         if self.platform == "cpu" and vocab_size * width <= chunk // 4:
             chunk //= 4
         return LossOptions(

@@ -26,7 +26,7 @@ class LossOptions(NamedTuple):
     matmul: Matmul
     logits_per_chunk: int
     vocabulary_axis: str | tuple[str, ...] | None = None
-    """Under `shard_map`, the mesh axis that splits the head. Each device returns its share."""
+    """Under `shard_map`, the mesh axis that splits the head. The caller sums over its devices."""
     is_sparse: bool = False
     """Many tokens may be unscored, and the scored ones come first."""
     smoothing: float = 0.0
@@ -133,7 +133,8 @@ def _chunk_loss(
     losses = jnp.log(sum_exp) + (shift - target_logit)
     loss = jnp.sum(jnp.where(sum_exp > MAX_SUM_EXP, jnp.inf, losses), where=is_in_shard)
 
-    if options.single_pass:  # Written in place, where the target's exponential is 1.
+    # d_logits = exponentials - one_hot * sum_exp.
+    if options.single_pass:  # The shift made the target's exponential 1, so just overwrite it.
         target_entries = exponentials.astype(jnp.bfloat16).at[at_target]
         d_target_logit = (1 - sum_exp).astype(jnp.bfloat16)
         d_logits = target_entries.set(d_target_logit, mode="drop", wrap_negative_indices=False)

@@ -21,6 +21,7 @@ class _Datasheet(NamedTuple):
     """The maker's figure for dense bfloat16."""
 
 
+# The first match for a `device_kind` wins, so "H100 PCIe" must come before "H100".
 _KNOWN = {
     "a100": _Datasheet("A100", "gpu", 80, 312),
     "h100-pcie": _Datasheet("H100 PCIe", "gpu", 80, 756),

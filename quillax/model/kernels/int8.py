@@ -47,8 +47,9 @@ def weight_only_linear(
     x: Float[Array, "rows inputs"], weight: Quantized
 ) -> Float[Array, "rows outputs"]:
     """`x` stays in bfloat16, since on a GPU quantizing it would take three more kernels."""
-    # As a sum with no constant, the rotation fuses with the norm before it, and XLA computes it
-    # once for the queries, keys and values.
+    # The rotation is a multiply and sum rather than a matmul, and its matrix is computed rather
+    # than a constant. It then fuses with the norm before it, and XLA computes it once for the
+    # queries, keys and values.
     hadamard = _hadamard(x.shape[1], jnp)
     rotated = jnp.sum(x.reshape(-1, 1, len(hadamard)) * hadamard, axis=2).reshape(x.shape)
     return matmul.bfloat16(rotated, weight.values, result_dtype=jnp.float32) * weight.scales

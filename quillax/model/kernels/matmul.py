@@ -11,6 +11,7 @@ Form = Literal["mk,nk", "mk,kn", "km,kn"]
 """The operands' axes. The result's are always m and n."""
 
 FEW_ROWS = 32
+"""Up to this many rows, a matmul's main cost on a CPU is reading the weights."""
 
 
 class Matmul(Protocol):
@@ -20,6 +21,7 @@ class Matmul(Protocol):
 def einsum(spec: str, a: Array, b: Array, matmul: Matmul) -> Array:
     """`jnp.einsum` through one of the kernels below, for a matmul with leading batch axes."""
     left, right, result = spec.replace("->", ",").split(",")
+    # Rename the last two axes as in `Form`: "bhqd,bhkd->bhqk" becomes "mk,nk".
     roles = {result[-2]: "m", result[-1]: "n"}
     form = ",".join("".join(roles.get(axis, "k") for axis in axes[-2:]) for axes in (left, right))
     return matmul(a, b, cast(Form, form))
@@ -38,7 +40,7 @@ def float32(a: Array, b: Array, form: Form = "mk,nk") -> Array:
 
 
 def float32_on_cpu(a: Array, b: Array, form: Form = "mk,nk") -> Array:
-    """A CPU never rounds, and asking for the highest precision halves its speed on one row."""
+    """A CPU needs no `precision="highest"`, which would halve its speed on one row."""
     a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     is_skinny = form == "mk,nk" and a.ndim <= 2 and len(a) <= FEW_ROWS < len(b)
     if not is_skinny:

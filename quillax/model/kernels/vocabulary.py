@@ -31,6 +31,7 @@ def lookup(table: Float[Array, "vocabulary width"], ids: Ids, mesh: AnyMesh | No
     def rows(table: Array, ids: Array) -> Array:
         if axis is None:
             return table[ids]
+        # An id in another device's shard gives zeros, so the sum over devices is its embedding.
         local = table.at[ids - jax.lax.axis_index(axis) * len(table)]
         embeddings = local.get(mode="fill", fill_value=0, wrap_negative_indices=False)
         return jax.lax.psum_scatter(embeddings, axis, scatter_dimension=2, tiled=True)

@@ -29,6 +29,7 @@ class Context(NamedTuple):
     is_cached: bool = False
     """Earlier tokens may have been read in earlier calls."""
     value_embeddings: HiddenStates | None = None
+    """A second embedding of each token, which attention adds to its value projection's input."""
 
     @property
     def is_padding(self) -> Bool[Array, "#batch sequence"]:
