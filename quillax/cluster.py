@@ -98,7 +98,7 @@ def all_reduce_min(value: int) -> int:
     return -negated
 
 
-def together[Value](work: Callable[[], Value]) -> Value:
+def fail_together[Value](work: Callable[[], Value]) -> Value:
     """Run `work`, which must use no collective, in every process. If any fails, all raise."""
     try:
         result = work()
@@ -112,7 +112,7 @@ def together[Value](work: Callable[[], Value]) -> Value:
 
 def on_first[Value](work: Callable[[], Value]) -> Value | None:
     """Do something in the first process alone. The others wait, and fail if it does."""
-    return together(lambda: work() if is_first() else None)
+    return fail_together(lambda: work() if is_first() else None)
 
 
 def exit_status(error: BaseException) -> int:

@@ -15,14 +15,14 @@ AnyMesh = Mesh | AbstractMesh
 
 MESH_AXES = ("data", "fsdp", "context", "tensor")
 
-# An axis that is not listed, such as "layers", is whole on every device.
+# An axis that is not listed, such as "layers" or a norm's "channels", is whole on every device.
 PLACEMENT: dict[str | None, str | tuple[str, ...]] = {
     # Activations
     "batch": ("data", "fsdp"),
     "sequence": "context",
-    "features": "tensor",
+    "features": "tensor",  # The residual stream's width, in an activation.
     # Weights
-    "width": "fsdp",
+    "width": "fsdp",  # The same size, in a weight.
     "heads": "tensor",
     "hidden": "tensor",
     "vocabulary": "tensor",

@@ -54,6 +54,7 @@ class OptimizerConfig(Settings):
 
     @property
     def first_beta(self) -> float:
+        """`beta1`, or its default for this optimizer."""
         """`beta1`, or its default."""
         if self.beta1 is not None:
             return self.beta1

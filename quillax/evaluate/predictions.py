@@ -57,7 +57,7 @@ def top_candidates(
     """The `top` tokens by softmax(logits / temperature), over those that can be generated."""
     top = Setting("top", Count, None, "").check(top)
     temperature = Setting("temperature", NonNegative, None, "").check(temperature)
-    ids = np.flatnonzero(tokenizer.usable)
+    ids = np.flatnonzero(tokenizer.can_be_generated)
     ids = ids[np.argsort(-logits[ids], kind="stable")]
     if temperature:
         with np.errstate(over="ignore"):  # A tiny temperature sends the others to -inf.

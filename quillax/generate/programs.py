@@ -70,7 +70,7 @@ class Programs:
         allowed = np.zeros(model.vocab_size, bool)
         is_end = np.zeros(model.vocab_size, bool)
         is_end[list(tokenizer.stop_ids)] = True
-        allowed[: tokenizer.vocab_size] = tokenizer.usable
+        allowed[: tokenizer.vocab_size] = tokenizer.can_be_generated
         self.vocabulary = Vocabulary(*jax.device_put((allowed | is_end, is_end)))
 
     def penalty_window(self, length: int) -> int:

@@ -13,7 +13,8 @@ class Penalties(NamedTuple):
     repetition: Float[Array, " rows"]
     frequency: Float[Array, " rows"]
     presence: Float[Array, " rows"]
-    prompt_length: Int[Array, " rows"]
+    generated_from: Int[Array, " rows"]
+    """The history's column at which the generated tokens begin. It may be negative."""
 
 
 class SamplingParameters(NamedTuple):
@@ -36,7 +37,7 @@ def penalised(
     `last_columns` is where each history ends. The repetition penalty counts the prompt too, and
     the other two only what was generated.
     """
-    repetition, frequency, presence, prompt_length = (each[:, None] for each in penalties)
+    repetition, frequency, presence, generated_from = (each[:, None] for each in penalties)
     rows, columns = jnp.arange(len(logits))[:, None], jnp.arange(history.shape[1])
 
     def counts(since: Array | int) -> Logits:
@@ -46,7 +47,7 @@ def penalised(
 
     def apply() -> Logits:
         with_repetition_penalty = jnp.where(logits > 0, logits / repetition, logits * repetition)
-        generated_counts = counts(prompt_length)
+        generated_counts = counts(generated_from)
         return (
             jnp.where(counts(0) > 0, with_repetition_penalty, logits)
             - frequency * generated_counts

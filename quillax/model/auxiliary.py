@@ -17,7 +17,7 @@ class Aux(NamedTuple):
     """Each value is a mean over tokens: one for each row, or a scalar if a part sowed that."""
 
     losses: dict[str, Float[Array, " *batch"]]
-    """Already weighted, and summed over the layers."""
+    """Summed over the layers. A part multiplies by its own coefficient before it sows one."""
     statistics: dict[str, Float[Array, " *batch"]]
     """Averaged over the layers that report them. They have no gradient."""
 

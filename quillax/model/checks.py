@@ -178,11 +178,8 @@ class _Probe:
         return np.asarray(self.forward(self.params, Tokens(ids, source=self.source)).hidden)
 
     def _perturbed(self, weight: Weight, value: Any) -> np.ndarray:
-        """Add noise, since output projections start at zero, which would hide any fault.
-
-        A vector's noise is positive.
-        """
-        if weight.role == "vector":
+        """Add noise, since output projections start at zero, which would hide any fault."""
+        if weight.role == "vector":  # Bounded away from zero, so that no gain is left at zero.
             noise = self.rng.uniform(0.05, 0.25, weight.shape)
         else:
             noise = self.rng.standard_normal(weight.shape, np.float32) * weight.fan_in**-0.5

@@ -126,7 +126,7 @@ class Checkpoints:
         return ocp.AsyncCheckpointer(handler, multiprocessing_options=hosts)
 
     def _reserve(self, step: int) -> int:
-        self.run_folder.check_owner()
+        self.run_folder.check_lock_still_held()
         try:
             return self._retention.reserve(step)
         except Exception as error:
@@ -154,7 +154,7 @@ class Checkpoints:
             shapes=shapes,
             files=describe_files(self.folder / write_path.name),
         )
-        self.run_folder.check_owner()
+        self.run_folder.check_lock_still_held()
         write_record(self.folder / f"{step}.json", record)
         try:
             self._prune(step)
@@ -172,7 +172,7 @@ class Checkpoints:
         """Clear a failed save away. If other hosts may still be writing, the next save will."""
         if jax.process_count() == 1:
             with contextlib.suppress(Exception):  # The first failure is the one to report.
-                self.run_folder.check_owner()
+                self.run_folder.check_lock_still_held()
                 self._retention.clear_pending()
         return self._save_failure(step, error)
 

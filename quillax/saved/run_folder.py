@@ -189,7 +189,7 @@ class RunFolder:
         return read_record(self._result, TrainResult) if self._result.exists() else None
 
     def finish(self, result: TrainResult) -> None:
-        self.check_owner()
+        self.check_lock_still_held()
         with writing(self._result):
             write_record(self._result, result)
 
@@ -250,7 +250,7 @@ class RunFolder:
                     f"Another job is training {self.path}. Stop it, or name another folder."
                 ) from None
 
-    def check_owner(self) -> None:
+    def check_lock_still_held(self) -> None:
         with writing(self.path):
             if not is_local(self.path) and self._lock.read_text() != self._job:
                 raise QuillaxError(f"A newer job has taken over {self.path}, so this one stops.")

@@ -110,7 +110,7 @@ class ImportedTokenizer(Tokenizer):
         return self.special[self.separator]
 
     @property
-    def usable(self) -> np.ndarray:
+    def can_be_generated(self) -> np.ndarray:
         ids = np.arange(self.vocab_size)
         is_defined = (self.byte_lengths > 0) | np.isin(ids, [*self.special.values()])
         return is_defined & ~np.isin(ids, self.published.suppressed_ids)

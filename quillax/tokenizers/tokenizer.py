@@ -77,7 +77,7 @@ class Tokenizer:
         return self.usage.stop_ids or (self.end_of_text,)
 
     @property
-    def usable(self) -> np.ndarray:
+    def can_be_generated(self) -> np.ndarray:
         """Whether each id may be generated. Our markers are untrained unless they end a turn."""
         return (self.byte_lengths > 0) | np.isin(np.arange(self.vocab_size), self.stop_ids)
 

@@ -137,7 +137,7 @@ class Loop:
         """Run the remaining steps, and return the last one's metrics."""
         settings, monitor = self.config.train, self.monitor
         in_flight: Dispatched | None = None  # The step whose metrics have not been read.
-        next_batch = cluster.together(lambda: self._fetch(self.start_step + 1, None))
+        next_batch = cluster.fail_together(lambda: self._fetch(self.start_step + 1, None))
         self.save_due = False
         self.saved_at = time.monotonic()
         with progress("training", self.last_step) as report, contextlib.ExitStack() as profile:
@@ -246,7 +246,7 @@ class Loop:
         # The fault may lie in the batch. So try the last one that was good, or else the next.
         last_good = step - bad_steps
         probe_step = last_good if last_good > self.start_step else step + 1
-        batch = cluster.together(lambda: self._fetch(probe_step, None)).batch
+        batch = cluster.fail_together(lambda: self._fetch(probe_step, None)).batch
         return divergence.weights_are_healthy(
             self.plan.model, self.config, self.state.params, batch
         )
@@ -294,7 +294,9 @@ class Loop:
         """Run those that a signal or a failure cut short, at the step that is resumed."""
         if not self._due_callbacks(step):
             return
-        rows = [row for row in cluster.together(self.folder.metric_rows) if row.get("step") == step]
+        rows = [
+            row for row in cluster.fail_together(self.folder.metric_rows) if row.get("step") == step
+        ]
         is_pending = any(CALLBACKS_PENDING in row for row in rows)
         is_pending_on_all_hosts = cluster.all_reduce_min(is_pending)
         if not is_pending_on_all_hosts:

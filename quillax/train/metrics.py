@@ -74,7 +74,7 @@ class MetricsLog(contextlib.ExitStack):
             tracker(_scalars(row), row["step"])
 
     def _write_whole(self) -> None:
-        self.folder.check_owner()
+        self.folder.check_lock_still_held()
         with writing(self.path), atomic_writer(self.path) as file:
             file.write(self._file_bytes)
 

@@ -173,7 +173,7 @@ class Parent:
         if not is_same_order:
             # Those counts hold only for the parent's row length and seed. So file them under that
             # shuffle order, and count the new order from 0.
-            position = position.reordered(old)
+            position = position.with_counts_archived(old)
         if self.origin.is_branch:
             return position
         return structs.replace(position, batches=0)  # A new run counts its steps from 0.

@@ -115,7 +115,8 @@ class Preflight:
         model = Transformer.sized(config.model, corpus.tokenizer.vocab_size, kernels)
         if self.existing_run and not self.parent:
             resume.check_past_skips_unchanged(config, self.existing_run, self.completed_steps)
-            # An older run may have no digests of its data, so add them.
+            # A fingerprint only samples a large token file, and a digest hashes its content.
+            # An older run may have no digests, so add them.
             digests = self.existing_run.history.data_digests | corpus.digests
             history = msgspec.structs.replace(self.existing_run.history, data_digests=digests)
         else:
@@ -147,6 +148,7 @@ class Preflight:
             data_digests=corpus.digests,
             data_rules=self.data_rules,
         )
+        # Checkpoints carry the identity, so that one from another run is not taken for this one's.
         facts = msgspec.json.encode([history, resume.fixed_settings(config)], order="sorted")
         return msgspec.structs.replace(history, identity=hashlib.sha256(facts).hexdigest()[:16])
 
@@ -155,7 +157,7 @@ class Preflight:
         return bool(self.saved_steps or self.result)
 
     def _parent(self, config: Config, location: PathLike | None, step: int | None) -> Parent | None:
-        """Anyone may have written the record, so the parent that it names is never opened."""
+        """Open the model that --from names, never one that the untrusted run folder names."""
         if location is None and step is not None:
             raise InputError("--from-step needs --from, the run to branch from.")
         if self.existing_run:

@@ -69,7 +69,7 @@ class Trainer:
             runtime.tune_process()
         cluster.join(self.cluster)
         runtime.refuse_cpu_fallback()
-        preflight = cluster.together(lambda: self._preflight(stop_after, rewind))
+        preflight = cluster.fail_together(lambda: self._preflight(stop_after, rewind))
         run, plan, batches = _plan_run(preflight)
         folder = preflight.folder
         if self.from_model is not None:
@@ -104,13 +104,13 @@ def _plan_run(preflight: Preflight) -> tuple[Run, Plan, Batches]:
     mesh = sharding.make_mesh(sharding.mesh_shape(preflight.config, jax.device_count()))
     device = Device.current()
     kernels = Kernels.for_training(preflight.config, mesh, device)
-    corpus = cluster.together(preflight.open_corpus)
+    corpus = cluster.fail_together(preflight.open_corpus)
     run, model = preflight.build_run(corpus, kernels)
     _check_hosts_agree("data", corpus.fingerprint)
     _check_hosts_agree("run folder", (run.steps, run.history.position, preflight.result))
     # Check the mesh again, now that the rows' length is known.
     sharding.mesh_shape(run.config, jax.device_count())
-    cluster.together(
+    cluster.fail_together(
         lambda: check_plugins(run.config, model, is_new_run=not preflight.existing_run)
     )
     # Hosts must choose alike, so they plan for the smallest among them.
@@ -142,7 +142,7 @@ def _load_state(
     """The step that is done, and its state. The folder changes only once that is in memory."""
     folder, rewind = preflight.folder, preflight.rewind
     target = plan.state._asdict()
-    saved_steps = cluster.together(folder.saved_steps)
+    saved_steps = cluster.fail_together(folder.saved_steps)
     _check_hosts_agree("checkpoints", saved_steps)
     if saved_steps or preflight.saved_steps:
         if rewind is None:
@@ -155,7 +155,7 @@ def _load_state(
         step, state = first_state(run, plan)
 
     def record() -> None:
-        folder.check_owner()
+        folder.check_lock_still_held()
         if rewind is not None:
             folder.forget_result()
             checkpoints.discard_after(rewind)

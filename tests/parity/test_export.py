@@ -64,7 +64,7 @@ def test_llama_cpp_gives_our_greedy_text_and_ids(runs, tmp_path):
         quillax.export(run, path, "gguf")
         (made,) = ours.generate("the cat sat on the mat and then", temperature=0, max_tokens=24)
         assert len(made.token_ids) > 8, name
-        banned = np.flatnonzero(~ours.tokenizer.usable)
+        banned = np.flatnonzero(~ours.tokenizer.can_be_generated)
         theirs = peers.llama_cpp_text(path, "the cat sat on the mat and then", 24, banned)
         assert theirs.startswith(made.text), name
         text = "".join(peers.TEXTS) + "."

@@ -36,8 +36,8 @@ class Position(msgspec.Struct, frozen=True):
         }
         return Position(batches, self.examples | read, self.earlier)
 
-    def reordered(self, config: Config) -> "Position":
-        """The same place, for a run whose row length or seed is not that of `config`."""
+    def with_counts_archived(self, config: Config) -> "Position":
+        """Move the counts to `earlier`, under `config`'s shuffle order, before a new one begins."""
         earlier = dict(self.earlier)
         for fingerprint, count in self.examples.items():
             order = EarlierOrder(count, config.row_length, config.train.seed)

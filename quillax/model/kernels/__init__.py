@@ -1,4 +1,4 @@
-"""The only code that names a platform. Each fast kernel has a plain reference beside it."""
+"""The code that differs by platform. Each fast kernel has a plain reference beside it."""
 
 from quillax.model.kernels.attention import Mask, TokenLayout
 from quillax.model.kernels.choice import Kernels

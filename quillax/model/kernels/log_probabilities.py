@@ -19,7 +19,8 @@ def target_logit_and_logsumexp(
 ) -> tuple[Float[Array, " tokens"], Float[Array, " tokens"]]:
     """The target's logit and the logsumexp, each over this device's part of the vocabulary.
 
-    The backward pass recomputes a chunk's logits, since each token has a gradient of its own.
+    The backward pass recomputes each chunk's logits. Each token's upstream gradient is unknown
+    until then, so the head's gradient cannot be summed in the forward pass, as the loss's is.
     """
     ids = shard_token_ids(head, options)
 
