@@ -137,7 +137,7 @@ class Checkpoints:
         step: int,
         write_path: Path,
         shapes: dict[str, tuple[int, ...]],
-        hashes: jax.Array,
+        hashes: checksums.Words,
         temporary: contextlib.ExitStack,
     ) -> None:
         with temporary:

@@ -18,7 +18,7 @@ from upath import UPath
 
 import quillax
 from quillax.cli import main
-from quillax.saved import checkpoints, run_folder
+from quillax.saved import checkpoints, checksums, run_folder
 from tests.helpers import (
     assert_same_run,
     fit,
@@ -192,24 +192,21 @@ def documented_checksum(array):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
-def test_a_checksum_is_as_documented_on_any_mesh(dtype):
-    from quillax.saved.checksums import as_text, hashes
-
+def test_a_checksum_is_as_documented_on_any_mesh(dtype, monkeypatch):
+    monkeypatch.setattr(checksums, "MOST_BYTES_FOR_NUMPY", 0)
     array = (50 * np.random.default_rng(0).normal(size=(8, 8, 16))).astype(dtype)
     mesh = Mesh(np.array(jax.devices()), "all")
     for axes in (), ("all",), (None, "all"), (None, None, "all"):
         placed = jax.device_put(array, NamedSharding(mesh, PartitionSpec(*axes)))
-        assert as_text(hashes({"a": placed})) == [documented_checksum(array)]
+        assert checksums.as_text(checksums.hashes({"a": placed})) == [documented_checksum(array)]
 
 
 def test_changes_that_keep_the_sum_change_the_checksum():
-    from quillax.saved.checksums import as_text, hashes
-
     array = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
     two_signs = array.copy()
     two_signs[0, 0, :2] *= -1
     variants = [array, array[::-1], array.swapaxes(1, 2), np.roll(array, 1, 2), two_signs]
-    assert len(set(as_text(hashes(dict(enumerate(variants)))))) == len(variants)
+    assert len(set(checksums.as_text(checksums.hashes(dict(enumerate(variants)))))) == len(variants)
 
 
 @pytest.mark.parametrize("is_link", [True, False])
@@ -274,3 +271,19 @@ def test_a_failed_save_to_a_bucket_leaves_nothing(tmp_path, text_file, monkeypat
     with pytest.raises(quillax.QuillaxError, match=r"Could not save step 2 .*No space left"):
         quillax.Trainer(toy_config(text_file), "bucket").fit(2)
     assert not os.listdir(tmp_path) and not bucket.fs.find((bucket / "checkpoints").path)
+
+
+def test_numpy_and_the_devices_give_the_same_checksums(monkeypatch):
+    values = jax.random.normal(jax.random.key(0), (3, 5, 7))
+    tree = {
+        "float32": values,
+        "bfloat16": values.astype("bfloat16"),
+        "bool": values > 0,
+        "scalar": values.argmax(),
+        "empty": values[:0],
+    }
+    on_host = checksums.hashes(tree)
+    monkeypatch.setattr(checksums, "MOST_BYTES_FOR_NUMPY", 0)
+    on_devices = checksums.hashes(tree)
+    assert isinstance(on_host, np.ndarray) and isinstance(on_devices, jax.Array)
+    assert checksums.as_text(on_host) == checksums.as_text(on_devices)
