@@ -69,7 +69,7 @@ class Caches:
         self._empty = jit(functools.partial(Cache.empty, config), static_argnums=(0, 1, 2))
         self._read_block = jit(functools.partial(_block_of, self._block))
         self._write_block = jit(_with_block, donate_argnums=0)
-        self._shapes: set[tuple[int, int]] = set()
+        self._compiled_shapes: set[tuple[int, int]] = set()
 
     def length_for(self, tokens: int, rows: int = 1) -> int:
         """Decoding pays for the whole cache, so it grows with what is in use."""
@@ -82,8 +82,9 @@ class Caches:
 
     def empty(self, rows: int, length: int) -> Cache:
         cache = self._empty(rows, length, self._dtype)
-        if (rows, length) not in self._shapes:  # Compile `copy_row` for each new shape at once.
-            self._shapes.add((rows, length))
+        if (rows, length) not in self._compiled_shapes:
+            # Compile `copy_row` now, so that a later request does not wait for it.
+            self._compiled_shapes.add((rows, length))
             cache = self.copy_row(cache, 0, cache, 0, tokens=1)
         return cache
 

@@ -82,7 +82,9 @@ class Programs:
 @functools.lru_cache(JIT_CACHE_SIZE)
 def _jitted(model: Transformer) -> tuple[Caches, Any, Any, Any]:
     caches = Caches(model)
-    if not caches.is_tensor_parallel:  # Too few rows for data parallelism: shard only weights.
+    if not caches.is_tensor_parallel:
+        # As for a run's last sample: its rows are too few to split over the training mesh. With no
+        # mesh, activations are not constrained, and the weights keep the sharding that they have.
         model = model.clone(kernels=replace(model.kernels, mesh=None))
 
     def jit(program: Any, *static: str) -> Any:

@@ -41,6 +41,7 @@ def read_prompts(path: PathLike) -> Iterator[tuple[str, Any]]:
 
 
 def can_be_read_twice(path: PathLike) -> bool:
+    """False for a pipe or a device. A missing file is left for the reader to report."""
     where = as_path(path)
     return not is_local(where) or os.path.isfile(where.path) or not os.path.exists(where.path)
 

@@ -1,4 +1,4 @@
-"""The five switches of the speedrun preset. Each spares the blocks from learning something simple.
+"""The five switches of the speedrun preset, which reach a loss sooner at small sizes.
 
 `key_shift`, `value_embeddings` and `attention_gate` change attention. `bigrams` and `matches` add
 to the embeddings.

@@ -140,9 +140,10 @@ class Transformer(Part):
     def is_sparse(self, batch: Batch) -> bool:
         """Whether to skip unscored tokens, which pays if they are many and logits are costly."""
         config = self.config
-        is_packed_chat = batch.tokens.segments is not None and not config.has_source
+        # Packed rows are usually chats, whose prompts are unscored.
+        is_packed = batch.tokens.segments is not None and not config.has_source
         is_masked_lm = not config.is_causal
-        return (is_packed_chat or is_masked_lm) and self.vocab_size > 4 * config.width
+        return (is_packed or is_masked_lm) and self.vocab_size > 4 * config.width
 
     @nn.nowrap
     def cross_entropy(

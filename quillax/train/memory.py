@@ -1,7 +1,8 @@
 """An estimate of a step's memory on one device, from shapes alone.
 
 The counts of live arrays below were read off XLA's buffer assignments for the CPU, which
-benchmarks/compile_at_scale.py compares them with.
+benchmarks/compile_at_scale.py compares them with. Those for bfloat16 activations are from its
+buffer assignments for an H100.
 """
 
 import math
@@ -26,7 +27,7 @@ ENCODER_DECODER_FACTOR = 2.6
 class MemoryModel:
     """The peak is the state and the batch, plus the larger of the backward pass and Muon's update.
 
-    A whole-number factor is a count of live arrays. A fractional one is fitted to XLA's figures.
+    A factor that no comment derives is empirical: it was chosen to match XLA's figures.
     """
 
     def __init__(self, config: Config, model: Transformer, state: TrainState) -> None:
@@ -109,9 +110,9 @@ def _activation_bytes(
             attention_inputs += query_width + kv_width
         mlp_inputs = (up_projections + 1) * mlp_width
         layer_bytes = BFLOAT16_BYTES * (4 * width + attention_inputs + mlp_inputs)
-        overhead = 1.5 if is_scanned(model, kernels) else 1.03
+        scan_copy_factor = 1.5 if is_scanned(model, kernels) else 1.03
         saved = {
-            "none": overhead * layer_bytes + 2 * score_bytes,
+            "none": scan_copy_factor * layer_bytes + 2 * score_bytes,
             "products": BFLOAT16_BYTES * (width + matmul_outputs),
             "full": BFLOAT16_BYTES * width,
         }

@@ -42,8 +42,8 @@ def _cpu_options(*, tiny: bool, once: bool, decodes: bool) -> Options:
         options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     elif tiny:
-        # Ready-made elementwise kernels halve the compile time. Larger models run a tenth
-        # slower with them, and they fail on the layouts that collectives leave.
+        # YNNPACK's precompiled elementwise kernels halve the compile time. Larger models run a
+        # tenth slower with them, and they fail on the layouts that collectives leave.
         kinds = (f"LIBRARY_FUSION_TYPE_{kind}" for kind in ("INDIVIDUAL_DOT", "REDUCE", "ELTWISE"))
         options["xla_cpu_experimental_ynn_fusion_type"] = ",".join(kinds)
         options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
