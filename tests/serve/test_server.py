@@ -63,7 +63,7 @@ def url(random_model):
 @contextlib.contextmanager
 def stalled(model):
     """Nothing is generated until this ends."""
-    with model.engine._stepping:
+    with model.engine._step_lock:
         yield
 
 

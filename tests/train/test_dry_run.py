@@ -134,7 +134,7 @@ def test_prepared_data_outranks_a_presets_tokenizer(tmp_path, text_file, capsys)
     preset = "base-1b"
     prepare(tmp_path / "prepared", text_file)
     flags = ["--preset", preset, "--data", tmp_path / "prepared"]
-    with mock.patch("quillax.tokenizers.vocabularies._stock", side_effect=AssertionError):
+    with mock.patch("quillax.tokenizers.vocabularies._from_tiktoken", side_effect=AssertionError):
         assert described(capsys, "train", tmp_path / "run", *flags)["epochs_are_exact"]
         config = quillax.Config.from_preset(preset).updated(
             TOY, {"model": {"kv_heads": 2}, "data": {"paths": flags[3]}}
