@@ -35,7 +35,7 @@ def cudnn(
 
 
 def splash(q: Queries, k: Keys, v: Keys, mask: Mask, *, interpret: bool = False) -> Queries:
-    """For keys in the queries' order, in whole tiles, and with no prefix_segments."""
+    """For keys in the queries' order, in whole tiles, and with no shared prefixes."""
     from jax.experimental.pallas.ops.tpu import splash_attention
 
     shape = q.shape[2], k.shape[2]

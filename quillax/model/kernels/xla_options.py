@@ -60,7 +60,7 @@ def _gpu_options(*, decodes: bool, deterministic: bool) -> Options:
         graphs = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
         options["xla_gpu_enable_command_buffer"] = graphs
     else:
-        # cuBLAS is as fast on large matmuls, has float8, and saves most of the autotuning.
+        # Every matmul then goes to cuBLASLt, float8 ones too, and no Triton kernel is autotuned.
         options["xla_gpu_enable_triton_gemm"] = False
         # Otherwise XLA skips conversions to bfloat16, and stores float32 in their place.
         options["xla_allow_excess_precision"] = False
